@@ -37,7 +37,7 @@ def source_of(model: Any, examples: Any = None) -> Source:
             return TimmSource(name.strip(), examples)
         case "torchvision":
             return TorchvisionSource(name.strip(), examples)
-        case "kernel" | "generated" | "chain":
+        case "kernel" | "generated" | "chain" | "nas":
             return BuiltinSource(spec, examples)
         case "hf":
             return HuggingFaceSource(spec, fetch_config(name.strip()), examples)
@@ -58,9 +58,8 @@ def _suggestion(spec: str) -> str:
         return " A name has to follow the colon."
     if colon:
         prefix = "hf" if prefix.lower() == "huggingface" else prefix
-        return did_you_mean(prefix, ("timm", "torchvision", "hf", "kernel", "generated", "chain")).replace(
-            "?", f":{name}?"
-        )
+        prefixes = ("timm", "torchvision", "hf", "kernel", "generated", "chain", "nas")
+        return did_you_mean(prefix, prefixes).replace("?", f":{name}?")
     if re.fullmatch(r"\w+", spec):
         import timm
 

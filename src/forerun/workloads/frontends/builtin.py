@@ -48,6 +48,17 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
     **{f"generated:{kind}": {"seed": 0} for kind in ("mlp", "cnn", "transformer")},
     "chain:mlp": _CHAIN,
     "chain:cnn": _CHAIN | {"size": REQUIRED},
+    "nas:bench201": {"edges": REQUIRED},
+    "nas:fbnet": {"blocks": REQUIRED},
+    "nas:ofa": {"kernels": REQUIRED, "expansions": REQUIRED, "depths": REQUIRED, "size": 224},
+}
+# A search space's parameters are lists: how long each is, and the digits that it may hold.
+CHOICE_LISTS = {
+    "edges": (6, "01234"),
+    "blocks": (22, "012345678"),
+    "kernels": (20, "357"),
+    "expansions": (20, "346"),
+    "depths": (5, "234"),
 }
 
 
@@ -66,8 +77,15 @@ def checked(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
     for key, default in PARAMETERS[kind].items():
         values[key] = given.get(key, default[0] if isinstance(default, tuple) else default)
         if values[key] == REQUIRED:
-            raise ForerunError(f"{kind} needs {key}, like {kind}({key}={'64x10' if key == 'widths' else 64}).")
+            raise ForerunError(f"{kind} needs {key}, like {kind}({key}={_example(key)}).")
     return values
+
+
+def _example(key: str) -> str:
+    if key in CHOICE_LISTS:
+        length, digits = CHOICE_LISTS[key]
+        return "x".join((digits * length)[:length])
+    return "64x10" if key == "widths" else "64"
 
 
 def check_parameter(kind: str, key: str, value: Any) -> None:
@@ -77,6 +95,10 @@ def check_parameter(kind: str, key: str, value: Any) -> None:
     if isinstance(choices := known[key], tuple):
         if value not in choices:
             raise ForerunError(f"{key} of {kind} is {value!r}. Choose {one_of(choices)}.")
+    elif key in CHOICE_LISTS:
+        length, digits = CHOICE_LISTS[key]
+        if not re.fullmatch(f"[{digits}](x[{digits}]){{{length - 1}}}", str(value)):
+            raise ForerunError(f"{key} of {kind} is {value!r}. Give {length} of {one_of(digits)}: {_example(key)}.")
     elif key == "widths":
         if not re.fullmatch(f"[1-9][0-9]{{0,6}}(x[1-9][0-9]{{0,6}}){{1,{MAX_CHAIN_WIDTHS - 1}}}", str(value)):
             raise ForerunError(f"widths of {kind} is {value!r}. Give 2 to {MAX_CHAIN_WIDTHS:,} sizes, like 784x256x10.")
@@ -94,14 +116,21 @@ class BuiltinSource(TorchSource):
         given = {key: int(v) if v.isdecimal() and len(v) <= 12 else v for key, v in pairs}
         self._kind, self._parameters = match[1], checked(match[1], given)
         self.is_kernel = self._kind.startswith("kernel:")
-        # Not cached: capturing one is as quick as reading it.
-        super().__init__(name_of(self._kind, given), None, examples)
+        name, self._is_searched = name_of(self._kind, given), self._kind.startswith("nas:")
+        # The others are not cached: capturing one is as quick as reading it.
+        super().__init__(name, name if self._is_searched else None, examples)
 
     def family(self) -> str:
-        return self._kind
+        """Cells with the same operators, in any order, are near-copies."""
+        if edges := self._parameters.get("edges"):
+            return f"{self._kind}:{''.join(sorted(edges.split('x')))}"
+        return self.name if self._is_searched else self._kind
+
+    def code_files(self) -> list[str]:
+        return []  # the cache's key covers Forerun's own code
 
     def build(self, building: Building) -> "Subject":
-        from forerun.workloads.frontends import chains, generated, kernels
+        from forerun.workloads.frontends import chains, generated, kernels, search_spaces
         from forerun.workloads.pytorch.subject import Inputs, Subject, shaped_inputs
 
         source, _, name = self._kind.partition(":")
@@ -110,6 +139,8 @@ class BuiltinSource(TorchSource):
         with building():
             if source == "chain":
                 module, shape = chains.network(name, self._parameters)
+            elif source == "nas":
+                module, shape = search_spaces.network(name, self._parameters)
             else:
                 module, shape = generated.network(name, self._parameters["seed"])
         return Subject(module, shaped_inputs(Inputs.of_shapes((shape,))))
