@@ -194,7 +194,7 @@ def steps():
 
 
 def test_the_first_picks_are_unlike_each_other(steps):
-    kinds = {min(index // 5, 2) for index in most_informative(steps[:11], 3, prior_of("gpu", True))}
+    kinds = {min(index // 5, 2) for index in most_informative(steps[:11], 3, prior_of(find_device("l4")))}
     assert kinds == {0, 1, 2}
 
 

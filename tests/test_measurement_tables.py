@@ -134,9 +134,9 @@ def products(count, groups):
 
 def test_training_on_a_table_lists_what_it_cannot_capture_and_goes_on(forerun_cli, table, tmp_path):
     path = table(products(20, 3) + "\nmissing.py:build,g0,1,1")
-    result = forerun_cli("train", "--table", path, "--device", "t4", "--out", tmp_path / "out")
+    result = forerun_cli("train", "--table", path, "--device", "t4", "--out", tmp_path / "out", "--no-track")
     assert result.status == 0 and "Row 22 (missing.py:build) is left out" in result.out
-    assert "kept back for a test" in result.out
+    assert "MAPE on 1 test family, beside the baselines'" in result.out
     answer = forerun.predict("chain:mlp(widths=3072x2560)", device="t4", batch=8192, predictor=tmp_path / "out")
     assert answer.costs["latency_ms"].value == pytest.approx(2 * 8192 * 3072 * 2560 / 4e9, rel=0.05)
     assert json.loads((tmp_path / "out/card.json").read_text())["provenance"]["sources"] == [{"name": "mine.csv"}]
@@ -145,10 +145,10 @@ def test_training_on_a_table_lists_what_it_cannot_capture_and_goes_on(forerun_cl
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        (products(5, 5), "", "has 5 usable rows, and training needs 20"),
+        (products(5, 5), "", "has 5 usable rows with latency_ms, and training needs 20"),
         (products(20, 1), "", "are in the model family g0"),
         (products(5, 5), "--family memory", "The memory family learns memory_bytes"),
-        (products(5, 5), "--family oracle", "Choose mlp, memory or utilisation"),
+        (products(5, 5), "--family oracle", "Choose trees, forest, mlp, gnn"),
         (products(5, 5), "mlp", "either a RECIPE or --table"),
     ],
     ids=range(5),

@@ -66,13 +66,14 @@ def test_training_finds_the_context_and_what_the_replay_misses(trained, width, u
 def test_labels_of_test_families_change_nothing(trained, forerun_cli, tmp_path):
     card = json.loads((trained / "card.json").read_text())
     recipe = write_recipe(tmp_path / "rows", "memory", doubled=card["provenance"]["test_groups"])
-    assert "l4" in forerun_cli("train", recipe, "--out", tmp_path / "again").out
-    assert json.loads((tmp_path / "again" / "card.json").read_text()) == card
+    assert "l4" in forerun_cli("train", recipe, "--out", tmp_path / "again", "--no-track").out
+    again = json.loads((tmp_path / "again" / "card.json").read_text())
+    assert again.pop("metrics") != card.pop("metrics") and again == card
 
 
 def test_utilisation_is_learned_and_families_can_be_left_out(tmp_path):
     recipe = write_recipe(tmp_path / "rows", "utilisation", extra="leave_out = ['family[01]']")
-    card = train_predictor(read_recipe(str(recipe)), tmp_path / "out")
+    card = train_predictor(read_recipe(str(recipe)), tmp_path / "out").card
     assert card.provenance["rows"] == 6 * (10 - 2 - len(card.provenance["test_groups"]))
     costs = forerun.predict(model(3050), device="l4", batch=64, predictor=tmp_path / "out", **QUESTION).costs
     assert (costs["sm_activity"].value, costs["sm_occupancy"].value) == pytest.approx((0.305, 0.04), rel=0.15)

@@ -76,9 +76,10 @@ def test_training_learns_each_devices_rate(trained, device):
 def test_labels_of_test_families_change_nothing(trained, forerun_cli, tmp_path):
     card = json.loads((trained / "card.json").read_text())
     recipe = write_dataset(tmp_path / "rows", slowed=card["provenance"]["test_groups"])
-    result = forerun_cli("train", recipe, "--out", tmp_path / "again")
+    result = forerun_cli("train", recipe, "--out", tmp_path / "again", "--no-track")
     assert result.status == 0 and "a new GPU" in result.out
-    assert json.loads((tmp_path / "again" / "card.json").read_text()) == card
+    again = json.loads((tmp_path / "again" / "card.json").read_text())
+    assert again.pop("metrics") != card.pop("metrics") and again == card
 
 
 def test_a_regime_with_few_rows_borrows_its_own_devices_errors_first():
@@ -99,7 +100,7 @@ def test_a_kind_of_device_never_seen_gets_a_wide_interval(trained):
         ("weights.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "is damaged"),
         ("card.json", lambda data: data[:100], "is damaged"),
         ("card.json", lambda data: b"[]", "is damaged"),
-        ("card.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'), "newer format"),
+        ("card.json", lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'), "newer format"),
     ],
 )
 def test_a_damaged_predictor_is_refused(trained, tmp_path, file, damage, message):
@@ -125,7 +126,7 @@ def test_no_family_is_in_two_parts_of_a_split(sizes, seed):
         ("folds = 1", "from 2 to 20"),
         ("[network]\nsteps = 1.5", "a whole number"),
         ("network = 3", "Give a table"),
-        ("family = 'oracle'", "Choose mlp, memory or utilisation"),
+        ("family = 'oracle'", "Choose trees, forest, mlp, gnn"),
         ("name = ", "not a valid recipe"),
         ("datasets = ['nowhere']", "There is no dataset 'nowhere'"),
     ],

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from forerun.devices import Device, UnknownDeviceError, find_device
 from forerun.errors import ForerunError
 from forerun.models.case import Case
+from forerun.models.costs import LATENCY
 from forerun.models.panel import Panel
-from forerun.models.predictor import Estimate
 from forerun.plot import Drawing
 from forerun.prediction import Prediction, Workload
 from forerun.workloads.cache import graph_for
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def place_of(device: Any, panel: Panel | None = None) -> "Device | Machine":
-    """A described device, this machine's own, or one that the panel was calibrated for."""
+    """A described device, this machine's own, or one that the chosen predictor knows."""
     is_torch_device = type(device).__module__ == "torch"
     if is_torch_device or (isinstance(device, str) and re.fullmatch(r"cpu|cuda(:\d+)?", device.strip().lower())):
         from forerun.collectors.machine import Machine
@@ -30,8 +30,8 @@ def place_of(device: Any, panel: Panel | None = None) -> "Device | Machine":
     try:
         return find_device(device)
     except UnknownDeviceError as error:
-        if calibrated := panel and panel.calibrated_device(error.name):
-            return calibrated
+        if own := panel and panel.own_device(error.name):
+            return own
         raise
 
 
@@ -67,26 +67,25 @@ class Asker:
         return Case(graph, device, resolved)
 
     def prediction(self, case: Case) -> Prediction:
-        graph, step, panel = case.graph, case.graph.step, self.panel
-        latency, memory = panel.mlp.estimate(case), panel.memory.estimate(case)
-        is_described = panel.has_data_sheet(case.device)
-        estimates = (latency, memory, panel.utilisation.estimate(case) if is_described else Estimate())
-        timing, steps_per_s = latency.timing, 1e3 / latency.costs["latency_ms"].value
-        assert timing is not None
+        graph, step, estimates = case.graph, case.graph.step, self.panel.estimates(case)
+        memory, timing = estimates[0], next((each.timing for each in estimates if each.timing), None)
+        costs = {name: cost for estimate in estimates for name, cost in estimate.costs.items()}
+        amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens} if timing else {}
+        doubts = [warning for estimate in estimates[1:] for warning in estimate.warnings]
+        warnings = (*memory.warnings, *graph.warnings, *doubts, *self._warnings)
         return Prediction(
             workload=Workload(
                 name=self.source.name,
                 parameters=step.parameters,
                 trainable_parameters=step.trainable_parameters,
-                flops=timing.flops,
+                flops=case.launches.flops,
             ),
             device=self.device.name,
             settings=case.settings.to_dict() | ({"optimizer": "own"} if self.source.has_own_optimizer else {}),
-            costs={name: cost for estimate in estimates for name, cost in estimate.costs.items()},
-            throughput={"samples_per_s": step.batch * steps_per_s}
-            | ({"tokens_per_s": step.tokens * steps_per_s} if step.tokens else {}),
-            time_shares=timing.time_shares,
-            layers=timing.layers,
+            costs=dict(sorted(costs.items(), key=lambda item: item[0] != LATENCY)),
+            throughput={name: 1e3 * amount / costs[LATENCY].value for name, amount in amounts.items() if amount},
+            time_shares=timing.time_shares if timing else {},
+            layers=timing.layers if timing else (),
             fits=memory.verdict and memory.verdict != "does not fit",
             verdict=memory.verdict,
             memory=memory.memory,
@@ -95,9 +94,9 @@ class Asker:
                 *_run_assumptions(case),
                 *(note for estimate in estimates for note in estimate.assumptions),
             ),
-            warnings=(*memory.warnings, *graph.warnings, *latency.warnings, *dict.fromkeys(self._warnings)),
-            predictor=panel.name,
-            _drawing=Drawing.of(case, timing) if is_described else None,
+            warnings=tuple(dict.fromkeys(warnings)),
+            predictor=self.panel.chosen.card.name,
+            _drawing=Drawing.of(case, timing) if timing and case.device.has_data_sheet else None,
         )
 
 

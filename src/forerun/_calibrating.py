@@ -15,10 +15,10 @@ from forerun.data.transfer import write_table
 from forerun.devices import Device, UnknownDeviceError
 from forerun.errors import ForerunError, one_of
 from forerun.models.case import Case
-from forerun.models.mlp import MlpPredictor
 from forerun.models.panel import Panel
 from forerun.models.storage import flag_for, load_predictor, save_predictor
-from forerun.train.calibrate import Checked, Timed, calibrate, stand_in_device, worth_measuring
+from forerun.models.summed import SummedPredictor
+from forerun.train.calibrate import Checked, Timed, calibrate, worth_measuring
 from forerun.train.pipeline import require_writable
 from forerun.workloads.frontends import source_of
 from forerun.workloads.settings import Settings
@@ -46,20 +46,17 @@ class Calibrator:
         self.notes: list[str] = []
         self._name, self._settings, self._progress = device.strip(), dict(settings), progress
         self._panel, self._source_of = Panel.load(predictor), cache(source_of)
-        if predictor and not isinstance(load_predictor(predictor), MlpPredictor):
+        if self._panel.chosen is not self._panel.latency:
             raise ForerunError(f"Only a latency predictor can be calibrated, and {predictor} is none. Leave it out.")
         self._base_folder = Path(predictor) if predictor else None
         try:
-            self._place, self._has_data_sheet = place_of(device), True
+            self._place = place_of(device, self._panel)
         except UnknownDeviceError as error:
-            if earlier := self._panel.calibrated_device(self._name):
-                self._place, self._has_data_sheet = earlier, self._panel.has_data_sheet(earlier)
-            else:
-                self._place, self._has_data_sheet = stand_in_device(self._name, kind or "cpu"), False
-                self.notes.append(
-                    f"{self._name} is not in the catalogue, so it is taken as a {(kind or 'cpu').upper()} with no "
-                    f"data sheet (see --kind).{error.suggestion}"
-                )
+            self._place = Device.stand_in(self._name, kind or "cpu")
+            self.notes.append(
+                f"{self._name} is not in the catalogue, so it is taken as a {(kind or 'cpu').upper()} with no "
+                f"data sheet (see --kind).{error.suggestion}"
+            )
         self._device, self._stack = located(self._place, self._panel)
         if kind not in (None, self._device.kind):
             raise ForerunError(f"{self._device.name} is a {self._device.kind.upper()}. Leave out --kind.")
@@ -129,13 +126,13 @@ class Calibrator:
         if not (out / "card.json").exists() or (self._base_folder and self._base_folder.resolve() == out.resolve()):
             return
         there = load_predictor(out)
-        if not isinstance(there, MlpPredictor) or [c.device.name for c in there.calibrations] != [self._device.name]:
+        if not isinstance(there, SummedPredictor) or [c.device.name for c in there.calibrations] != [self._device.name]:
             raise ForerunError(
                 f"{out} holds another predictor. Choose another --out, or add to it with --predictor {flag_for(out)}."
             )
 
     def _fitted(self, rows: list[Timed], out: Path) -> Outcome:
-        predictor, checked = calibrate(self._panel.mlp, rows, self._has_data_sheet)
+        predictor, checked = calibrate(self._panel.latency, rows)
         save_predictor(predictor, out)
         self.notes += [
             f"{row.model} at batch {row.batch} took {row.measured_ms / row.after_ms:.3g} times what the other rows "
@@ -143,7 +140,7 @@ class Calibrator:
             for row in checked
             if not 1 / _SUSPECT_FACTOR < row.measured_ms / row.after_ms < _SUSPECT_FACTOR
         ]
-        return Outcome(self._device.name, self._has_data_sheet, checked)
+        return Outcome(self._device.name, self._device.has_data_sheet, checked)
 
     def _locate(self, name: str) -> tuple[Device, str]:
         """Other devices' rows are only counted, so an unknown one is no fault."""
@@ -152,7 +149,7 @@ class Calibrator:
         try:
             return located(place_of(name, self._panel), self._panel)
         except UnknownDeviceError:
-            return located(stand_in_device(name, "cpu"), self._panel)
+            return located(Device.stand_in(name, "cpu"), self._panel)
 
     def _case(self, model: str, settings: Settings) -> Case:
         case = Asker(self._source_of(model), self._place, self._panel).case(settings)
@@ -164,7 +161,7 @@ class Calibrator:
         if not (pool := list(self._pool())):
             raise ForerunError("No model of the pool runs and fits with these settings. Change them, or give --table.")
         cases = [case for _, case in pool]
-        return [pool[index] for index in worth_measuring(self._panel.mlp, cases, count, self._has_data_sheet)]
+        return [pool[index] for index in worth_measuring(self._panel.latency, cases, count)]
 
     def _pool(self) -> Iterator[tuple[str, Case]]:
         """The steps that surely fit, and do not take long."""
@@ -179,7 +176,7 @@ class Calibrator:
                 except ForerunError as error:
                     self.notes.append(f"{model} at batch {batch} is passed over: {error}")
                     continue
-                is_quick = self._panel.mlp.estimate(case).costs["latency_ms"].value < _LONGEST_STEP_MS
+                is_quick = self._panel.latency.estimate(case).costs["latency_ms"].value < _LONGEST_STEP_MS
                 if (is_quick or settings.batch) and self._panel.memory.estimate(case).verdict in ("fits", None):
                     yield model, case
 

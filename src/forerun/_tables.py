@@ -1,7 +1,9 @@
-"""A user's table of measurements, as a dataset or as a trained predictor."""
+"""A user's table of measurements, as a dataset or as a recipe."""
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,70 +11,93 @@ from forerun._asking import located, place_of
 from forerun._progress import Progress
 from forerun.data.dataset import Dataset
 from forerun.data.importers.table import Measurements, import_table, read_measurements
+from forerun.data.measurement import Measurement
+from forerun.devices import Device, UnknownDeviceError
 from forerun.errors import ForerunError, one_of
-from forerun.models import utilisation
-from forerun.models.card import Card
 from forerun.models.panel import Panel
-from forerun.train.pipeline import require_writable, train_predictor
-from forerun.train.recipe import FAMILY_TABLES, Recipe
+from forerun.train.recipe import FIXED_COSTS, Recipe
 
-_COSTS_OF_FAMILY = {"mlp": ("latency_ms",), "memory": ("memory_bytes",), "utilisation": utilisation.COSTS}
 _LEAST_ROWS, _LEAST_GROUPS = 20, 3
 _STEPS_PER_ROW, _LEAST_STEPS = 2, 300
 
 
-def _read(path: str | os.PathLike[str], device: str | None) -> Measurements:
-    panel = Panel.load()
+def _read(path: str | os.PathLike[str], device: str | None, kind: str | None) -> Measurements:
+    """Without `kind`, a name that the catalogue lacks is more likely a slip than a device with no data sheet."""
+    if kind not in (None, "cpu", "gpu"):
+        raise ForerunError(f"--kind {kind} is not supported. Choose cpu or gpu.")
+    panel, unlisted = Panel.load(), dict[str, Device]()
+
+    def locate(name: str) -> tuple[Device, str]:
+        try:
+            return located(place_of(name), panel)
+        except UnknownDeviceError as error:
+            if kind is None:
+                raise ForerunError(f"{error} For a device with no data sheet, add --kind cpu or --kind gpu.") from error
+            return located(unlisted.setdefault(error.name.casefold(), Device.stand_in(error.name, kind)), panel)
+
     if device is not None:
-        place_of(device)  # a fault of the flag, not of each row
-    return read_measurements(path, {"device": device}, lambda name: located(place_of(name), panel))
+        locate(device)  # a fault of the flag, not of each row
+    found = read_measurements(path, {"device": device}, locate)
+    found.notes.extend(
+        f"{each.name} is taken as a {each.kind.upper()} with no data sheet." for each in unlisted.values()
+    )
+    return found
 
 
-def import_file(path: str, device: str | None, dataset: Dataset, progress: Progress) -> tuple[int, list[str]]:
+def import_file(
+    path: str, device: str | None, kind: str | None, dataset: Dataset, progress: Progress
+) -> tuple[int, list[str]]:
     """How many rows were new, and notes."""
-    added, left_out = import_table(found := _read(path, device), dataset, progress)
+    added, left_out = import_table(found := _read(path, device, kind), dataset, progress)
     return added, found.notes + left_out
 
 
-def train_on_table(
-    path: str, device: str | None, family: str, seed: int, out: Path, progress: Progress
-) -> tuple[Card, list[str]]:
-    if family not in FAMILY_TABLES:
-        raise ForerunError(f"--family {family} is not supported. Choose {one_of(FAMILY_TABLES)}.")
-    require_writable(out)
-    found, costs = _read(path, device), set(_COSTS_OF_FAMILY[family])
-    cost = " with ".join(sorted(costs))
-    if not any(costs <= row.costs.keys() for row in found.rows.values()):
+@contextmanager
+def recipe_of_table(
+    path: str, recipe: Recipe, costs_are_chosen: bool, device: str | None, kind: str | None, progress: Progress
+) -> Iterator[tuple[Recipe, list[str]]]:
+    """`recipe` with the table as its dataset, and notes. Unless they are chosen, its costs are all of the table's."""
+    found, is_fixed = _read(path, device, kind), costs_are_chosen or recipe.family in FIXED_COSTS
+    present = {cost for row in found.rows.values() for cost in row.costs}
+    if is_fixed and (missing := [cost for cost in recipe.costs if cost not in present]):
         raise ForerunError(
-            f"The {family} family learns {cost}, and {path} has none. Add it, or choose another --family."
+            f"The {recipe.family} family learns {one_of(missing)}, and {path} has none. "
+            f"Add it, or choose another {'--cost' if costs_are_chosen else '--family'}."
         )
-    notes = found.notes + [
-        f"Row {number} ({row.model}) is left out: it has no {cost}."
-        for number, row in found.rows.items()
-        if row.is_usable and not costs <= row.costs.keys()
-    ]
     with tempfile.TemporaryDirectory() as folder:
         dataset = Dataset(Path(folder) / Path(path).name)
-        notes += import_table(found, dataset, progress)[1]
-        rows = [row for row in dataset.stream() if row.is_usable and costs <= row.costs.keys()]
-        groups = {row.group for row in rows}
-        if len(rows) < _LEAST_ROWS:
-            raise ForerunError(
-                f"{path} has {len(rows)} usable rows, and training needs {_LEAST_ROWS}. Add rows; for latency, "
-                f"`forerun calibrate` needs only ten. {' '.join(notes[-3:])}".strip()
-            )
-        if len(groups) < _LEAST_GROUPS:
-            raise ForerunError(
-                f"All rows of {path} are in the model family {one_of(sorted(groups))}, and errors are judged on "
-                f"families left out. Add other models, or a group column with at least {_LEAST_GROUPS} values."
-            )
-        recipe = Recipe(name=Path(path).stem, family=family, datasets=(str(dataset.folder),), seed=seed)
-        steps = min(recipe.network.steps, max(_LEAST_STEPS, _STEPS_PER_ROW * len(rows)))
-        recipe = replace(recipe, network=replace(recipe.network, steps=steps))
-        card = train_predictor(recipe, out, progress)
-    tested = card.provenance["test_groups"]
-    kept_back = sum(row.group in tested for row in rows)
-    return card, [
-        *notes,
-        f"{kept_back:,} rows are kept back for a test, neither learned nor scored: those of {', '.join(tested)}.",
-    ]
+        notes = found.notes + import_table(found, dataset, progress)[1]
+        usable = [row for row in dataset.stream() if row.is_usable]
+        costs = recipe.costs if is_fixed or not present else tuple(sorted(present))
+        faults = {cost: _too_little(path, cost, usable, recipe.split) for cost in costs}
+        if all(faults.values()) or (is_fixed and any(faults.values())):
+            raise ForerunError(" ".join([next(filter(None, faults.values())), *notes[-3:]]))
+        notes += [f"{cost} is not learned: {fault}" for cost, fault in faults.items() if fault]
+        costs, needs = tuple(cost for cost in costs if not faults[cost]), all if recipe.family in FIXED_COSTS else any
+        notes += [
+            f"Row {number} ({row.model}) is left out: it has no {one_of(costs)}."
+            for number, row in found.rows.items()
+            if row.is_usable and not needs(cost in row.costs for cost in costs)
+        ]
+        options = recipe.options
+        if hasattr(options, "steps"):
+            options = replace(options, steps=min(options.steps, max(_LEAST_STEPS, _STEPS_PER_ROW * len(usable))))
+        yield (
+            replace(recipe, name=Path(path).stem, datasets=(str(dataset.folder),), costs=costs, options=options),
+            notes,
+        )
+
+
+def _too_little(path: str, cost: str, usable: list[Measurement], split: str) -> str:
+    """Why the cost cannot be learned; empty if it can."""
+    if len(rows := [row for row in usable if cost in row.costs]) < _LEAST_ROWS:
+        return (
+            f"{path} has {len(rows)} usable rows with {cost}, and training needs {_LEAST_ROWS}. Add rows; for latency, "
+            "`forerun calibrate` needs only ten."
+        )
+    if split == "grouped" and len(groups := {row.group for row in rows}) < _LEAST_GROUPS:
+        return (
+            f"All rows of {path} with {cost} are in the model family {one_of(sorted(groups))}, and errors are judged "
+            f"on families left out. Add other models, or a group column with at least {_LEAST_GROUPS} values."
+        )
+    return ""

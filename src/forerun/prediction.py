@@ -17,6 +17,8 @@ _LAYERS_IN_JSON = 20
 _LIMIT_NAMES = {"compute": "compute", "memory": "memory", "launches": "kernel launches"}
 _PART_NAMES = {"optimizer": "optimiser", "kv_cache": "KV cache", "cache": "allocator's cache"}
 _PHASE_NAMES = {"forward": "in the forward pass", "backward": "in backward", "optimizer": "in the optimiser's step"}
+_SM_COSTS = ("sm_activity", "sm_occupancy")
+_UNITS = {"ms": " ms", "bytes": "", "j": " J", "w": " W", "mhz": " MHz"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +50,8 @@ class Prediction:
 
     @property
     def bound(self) -> str:
-        """What takes most of the time: "compute", "memory" or "launches"."""
-        return max(self.time_shares, key=self.time_shares.__getitem__)
+        """What takes most of the time: "compute", "memory" or "launches"; "" if no latency was predicted."""
+        return max(self.time_shares, key=self.time_shares.__getitem__, default="")
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -104,8 +106,7 @@ class Prediction:
         return f"{self.workload.name} on {place}: {step}, batch {settings['batch']}{length}, {settings['precision']}"
 
     def _facts(self) -> list[list[str]]:
-        latency, workload = self.costs["latency_ms"], self.workload
-        interval = f"90% interval {significant(latency.low)} to {significant(latency.high)} ms"
+        workload = self.workload
         rates = (f"{significant(rate)} {name.replace('_per_', '/')}" for name, rate in self.throughput.items())
         counts = ("", "M", "B", "T")
         parameters, trainable = (
@@ -115,23 +116,28 @@ class Prediction:
         if self.settings["mode"] == "train" and workload.trainable_parameters != workload.parameters:
             parameters += f", {trainable} of them trainable"
         shares = ", ".join(f"{_LIMIT_NAMES[limit]} {share:.0%}" for limit, share in self.time_shares.items())
-        return [
-            ["Latency", f"{significant(latency.value)} ms  ({interval}, {latency.basis})"],
+        facts = [
+            *(_fact(name, cost) for name, cost in self.costs.items() if name == "latency_ms"),
             ["Throughput", ", ".join(rates)],
+            *(_fact(name, cost) for name, cost in self.costs.items() if name not in self._shown_apart()),
             *self._memory_facts(),
             ["Parameters", parameters],
             ["FLOPs", f"{scaled(workload.flops, ('', 'k', 'M', 'G', 'T', 'P'))} a step"],
-            ["Bound by", f"{_LIMIT_NAMES[self.bound]}  ({shares})"],
+            ["Bound by", shares and f"{_LIMIT_NAMES[self.bound]}  ({shares})"],
             *self._utilisation_facts(),
         ]
+        return [fact for fact in facts if fact[1]]
+
+    def _shown_apart(self) -> set[str]:
+        memory = {"allocated_bytes", "reserved_bytes", "memory_bytes"} if self.memory else set()
+        return {"latency_ms", *memory, *(_SM_COSTS if self._utilisation_facts() else ())}
 
     def _memory_facts(self) -> list[list[str]]:
         if self.memory is None:
             return [["Fit", self.verdict]] if self.verdict else []
         total, allocated, reserved = (self.costs[f"{name}_bytes"] for name in ("memory", "allocated", "reserved"))
-        interval = f"90% interval {in_binary_units(total.low)} to {in_binary_units(total.high)}"
         return [
-            ["Memory", f"{in_binary_units(total.value)}  ({interval}, {total.basis})"],
+            _fact("memory_bytes", total),
             [
                 "",
                 f"PyTorch allocates {in_binary_units(allocated.value)} and reserves {in_binary_units(reserved.value)}",
@@ -140,14 +146,14 @@ class Prediction:
         ]
 
     def _utilisation_facts(self) -> list[list[str]]:
-        if "sm_activity" not in self.costs:
+        if not self.costs.keys() >= set(_SM_COSTS):
             return []
-        costs = self.costs["sm_activity"], self.costs["sm_occupancy"]
+        costs = [self.costs[name] for name in _SM_COSTS]
         active, occupied = (f"{cost.value:.0%} ({cost.low:.0%} to {cost.high:.0%})" for cost in costs)
         return [["SMs", f"active {active}, occupancy {occupied}, {costs[0].basis}"]]
 
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
-        tables = [("Costliest layers", self._layer_rows())]
+        tables = [("Costliest layers", self._layer_rows())] if self.layers else []
         if self.memory:
             parts, total = self.memory.split_bytes.items(), self.costs["memory_bytes"].value
             rows = [[_PART_NAMES.get(p, p), in_binary_units(size), f"{size / total:.1%}"] for p, size in parts if size]
@@ -164,3 +170,10 @@ class Prediction:
     def _notes(self) -> list[tuple[str, tuple[str, ...]]]:
         sections = (("Assumptions", self.assumptions), ("Warnings", self.warnings))
         return [(heading, notes) for heading, notes in sections if notes]
+
+
+def _fact(name: str, cost: Cost) -> list[str]:
+    stem, _, suffix = name.rpartition("_")
+    label, unit = (stem, _UNITS[suffix]) if suffix in _UNITS else (name, "")
+    value, low, high = map(in_binary_units if suffix == "bytes" else significant, (cost.value, cost.low, cost.high))
+    return [label.replace("_", " ").capitalize(), f"{value}{unit}  (90% interval {low} to {high}{unit}, {cost.basis})"]

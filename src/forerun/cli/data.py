@@ -9,7 +9,7 @@ import typer
 
 from forerun._text import aligned, noted, printable
 from forerun.cli.console import JsonFlag, print_json, print_lines, progress_shown
-from forerun.cli.options import TABLE_DEVICE_HELP, option
+from forerun.cli.options import KIND_HELP, TABLE_DEVICE_HELP, option
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def import_(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: under FORERUN_HOME.")] = None,
     device: Annotated[str | None, option("NAME|FILE", TABLE_DEVICE_HELP)] = None,
+    kind: Annotated[str | None, option("cpu|gpu", KIND_HELP)] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Import a public source or a table. Running it again adds only the rows that are missing."""
@@ -40,8 +41,10 @@ def import_(
 
     name, notes = Path(source).stem, list[str]()
     is_table = source not in public_sources() and (name != source or Path(source).is_file())
-    if (origin and is_table) or (device and not is_table):
-        raise ForerunError("--from goes with a public source, and --device with a table. Leave out the other.")
+    if (origin and is_table) or ((device or kind) and not is_table):
+        raise ForerunError(
+            "--from goes with a public source, and --device or --kind with a table. Leave out the other."
+        )
     if is_table and not out and (name in public_sources() or not name.strip(".")):
         raise ForerunError(f"The name {name!r} is taken. Choose a folder with --out.")
     dataset = Dataset(out) if out else Dataset.named(name)
@@ -49,7 +52,7 @@ def import_(
         if is_table:
             from forerun._tables import import_file
 
-            added, notes = import_file(source, device, dataset, progress)
+            added, notes = import_file(source, device, kind, dataset, progress)
         else:
             added = import_source(source, origin, dataset, progress)
     summary = summarise(dataset)

@@ -8,6 +8,7 @@ from typer import Option
 
 MODEL_HELP = "timm:NAME, torchvision:NAME, hf:REPO, a config.json or its folder, FILE.py:CALLABLE, or a saved graph."
 DEVICE_HELP = "A name from `forerun devices`, cpu, cuda or a TOML file."
+KIND_HELP = "Of a table's devices that have no data sheet."
 TABLE_DEVICE_HELP = "The device of a table's rows that name none."
 
 

@@ -86,10 +86,14 @@ def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, a
 
 
 def _row(answer: "Prediction") -> tuple[list[str], list[str]]:
-    latency, settings = answer.costs["latency_ms"], answer.settings
+    latency, settings = answer.costs.get("latency_ms"), answer.settings
     question = [answer.workload.name, answer.device, settings["mode"], str(settings["batch"]), settings["precision"]]
-    interval = f"{significant(latency.low)} to {significant(latency.high)}"
-    memory = in_binary_units(answer.costs["memory_bytes"].value) if answer.memory else ""
-    return [*question, significant(latency.value), interval, latency.basis, memory, answer.verdict or ""], list(
-        answer.warnings
-    )
+    times = ["", "", ""]
+    if latency:
+        times = [
+            significant(latency.value),
+            f"{significant(latency.low)} to {significant(latency.high)}",
+            latency.basis,
+        ]
+    memory = in_binary_units(answer.costs["memory_bytes"].value) if "memory_bytes" in answer.costs else ""
+    return [*question, *times, memory, answer.verdict or ""], list(answer.warnings)

@@ -44,12 +44,19 @@ class LocalExecutor:
 
 
 def executor_for(name: str, campaign: Campaign) -> Executor:
-    if name == "local":
-        return LocalExecutor(campaign)
-    if name != "ray":
+    require_executor(name)
+    executor: Executor = LocalExecutor(campaign) if name == "local" else ray_module().RayExecutor(campaign)
+    return executor
+
+
+def require_executor(name: str) -> None:
+    if name not in ("local", "ray"):
         raise ForerunError(f"There is no executor {name!r}. Choose local or ray.")
+
+
+def ray_module() -> Any:
     try:
-        from forerun.collectors.ray_executor import RayExecutor
+        from forerun.collectors import ray_executor
     except ImportError as error:
         raise ForerunError('Ray is not installed. In the checkout, run: pip install ".[ray]"') from error
-    return RayExecutor(campaign)
+    return ray_executor

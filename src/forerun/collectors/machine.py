@@ -1,6 +1,5 @@
 """This machine's `cpu` or `cuda` as a device. It is probed once, and the result is kept under FORERUN_HOME."""
 
-import hashlib
 import json
 import platform
 import re
@@ -16,6 +15,7 @@ import psutil
 from forerun._paths import home, write_atomically
 from forerun._version import __version__
 from forerun.collectors import host
+from forerun.data.ids import short_digest
 from forerun.devices import Device, find_device
 from forerun.errors import ForerunError
 from forerun.workloads.cache import library_versions
@@ -78,7 +78,7 @@ class Machine:
     def _facts(self) -> dict[str, Any]:
         facts = self._cuda.facts() if self.kind == "cuda" else {"label": host.cpu_label()}
         # Hashed: it tells machines apart in a shared dataset without naming them.
-        identity = _digest([platform.node(), facts.pop("uuid", None)])
+        identity = short_digest([platform.node(), facts.pop("uuid", None)])
         return facts | {"host": identity, "cpu": host.cpu_label(), "threads": self.threads}
 
     @cached_property
@@ -93,7 +93,7 @@ class Machine:
             "python": platform.python_version(),
             "libraries": library_versions() | {"forerun": __version__},
         }
-        return {"id": _digest(record), **record}
+        return {"id": short_digest(record), **record}
 
     @cached_property
     def device(self) -> Device:
@@ -130,7 +130,7 @@ class Machine:
 
     @property
     def _probes_path(self) -> Path:
-        return home() / "cache" / "probes" / f"{_digest([self._facts, library_versions().get('torch')])}.json"
+        return home() / "cache" / "probes" / f"{short_digest([self._facts, library_versions().get('torch')])}.json"
 
     def forget_probes(self) -> None:
         with suppress(OSError):
@@ -182,7 +182,3 @@ def _gpu_count() -> int:
 def _slug(label: str) -> str:
     words = re.sub(r"\((r|tm)\)|@.*|\bcpu\b|\bprocessor\b|\d+-core", "", label.lower())
     return "-".join(re.findall(r"[a-z0-9]+", words)) or "unnamed"
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

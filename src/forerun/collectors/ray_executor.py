@@ -4,7 +4,9 @@ import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,16 +43,39 @@ def slots_of(nodes: list[dict[str, Any]], device: str) -> tuple[str, list[_Slot]
     return "cpu", [_Slot(node, {"num_cpus": has["CPU"]}) for node, has in alive if has.get("CPU")]
 
 
+def _connect() -> bool:
+    """Whether this call made the connection, and so has to end it."""
+    if ray.is_initialized():
+        return False
+    try:
+        ray.init(os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise ForerunError("No Ray cluster answers. Start one with `ray start --head`, or set RAY_ADDRESS.") from error
+    return True
+
+
+@contextmanager
+def calls_of(function: Callable[..., Any], *shared: Any) -> Iterator[tuple[Callable[[Any], "Future[Any]"], int]]:
+    """For work that is not timed: a way to start `function(*shared, job)`, and how many cores there are for it.
+
+    `shared` goes to each node once. Ray itself gives the call of a dead worker to another.
+    """
+    connected_here = _connect()
+    try:
+        stored, remote = [ray.put(each) for each in shared], ray.remote(function).options(max_retries=_ATTEMPTS)
+        yield lambda job: remote.remote(*stored, job).future(), max(1, int(ray.cluster_resources().get("CPU", 0)))
+    except RayError as error:
+        raise ForerunError(
+            f"The Ray cluster cannot run this: {_cause(error)}. Check `ray status`, and Forerun on each node."
+        ) from error
+    finally:
+        if connected_here:
+            ray.shutdown()
+
+
 class RayExecutor:
     def __init__(self, campaign: Campaign) -> None:
-        self._campaign, self._connected_here = campaign, not ray.is_initialized()
-        if self._connected_here:
-            try:
-                ray.init(os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.ERROR, log_to_driver=False)
-            except ConnectionError as error:
-                raise ForerunError(
-                    "No Ray cluster answers. Start one with `ray start --head`, or set RAY_ADDRESS."
-                ) from error
+        self._campaign, self._connected_here = campaign, _connect()
         self.kind, self._slots = slots_of(ray.nodes(), campaign.device)
 
     def machines(self) -> list[dict[str, Any]]:

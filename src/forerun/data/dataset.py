@@ -12,10 +12,10 @@ from typing import Any
 from filelock import FileLock
 
 from forerun._paths import content, home, write_atomically
-from forerun.data.ids import IdSet
+from forerun.data.ids import IdSet, short_digest
 from forerun.data.measurement import Measurement
 from forerun.data.parts import measurement_of, part_bytes, read_part, record_of
-from forerun.devices import Device, find_device
+from forerun.devices import Device, catalogue, find_device
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.graph import SUFFIX, Graph
 
@@ -31,6 +31,7 @@ class Dataset:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._ids = IdSet()
+        self._devices: dict[tuple[str, str], Device] = {}
         self._parts_read: set[str] = set()
         self._lock = FileLock(folder / ".lock")
 
@@ -149,7 +150,15 @@ class Dataset:
             raise ForerunError(f"{path} is missing or damaged. Copy the dataset again, whole.") from error
 
     def device_of(self, row: Measurement) -> Device:
-        return Device(**self.machine(row.machine)["device"]) if row.machine else find_device(row.device)
+        if (key := (row.machine, row.device)) not in self._devices:
+            self._devices[key] = Device(**self.machine(key[0])["device"]) if row.machine else find_device(row.device)
+        return self._devices[key]
+
+    def add_device(self, device: Device) -> str:
+        """Keep a device that the catalogue lacks, and return what its rows give as `machine`."""
+        if machine_id := machine_id_of(device):
+            self.add_machine({"id": machine_id, "device": device.to_dict()})
+        return machine_id
 
     def _machine_path(self, machine_id: str) -> Path:
         return self.folder / "machines" / f"{self._checked(machine_id, 'machine id')}.json"
@@ -191,6 +200,10 @@ class Dataset:
                 f"Cannot write to {self.folder}: {error.strerror}. Stored rows are safe; free space or choose "
                 "another folder, and run it again."
             ) from error
+
+
+def machine_id_of(device: Device) -> str:
+    return "" if device in catalogue() else short_digest(device.to_dict())
 
 
 def _part_name(payload: bytes) -> str:

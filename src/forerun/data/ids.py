@@ -1,6 +1,9 @@
-"""A set of ids in ten bytes each, where Python's own takes over a hundred."""
+"""Short ids, and a set of them in ten bytes each, where Python's own takes over a hundred."""
 
+import hashlib
+import json
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -34,3 +37,7 @@ class IdSet:
     def __len__(self) -> int:
         self._settle()
         return len(self._sorted)
+
+
+def short_digest(record: Any) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:12]

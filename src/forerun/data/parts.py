@@ -1,6 +1,7 @@
 """Rows as Parquet: the schema, and one part's bytes."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +76,18 @@ def record_of(row: Measurement) -> dict[str, Any]:
     }
 
 
+@lru_cache(maxsize=1024)
+def _settings_of(chosen: str, stack: str | None) -> Settings:
+    return Settings.parse(json.loads(chosen) | {"stack": stack})
+
+
 def measurement_of(record: dict[str, Any]) -> Measurement:
     given = {name: record[name] for name in _TEXT if record.get(name) is not None}
     given |= {name: tuple(record.get(name) or ()) for name in _SAMPLES}
     given |= {"status": Status(record["status"]), "rebuild": Rebuild(record["rebuild"])}
     return Measurement(
         **given,
-        settings=Settings.parse(json.loads(record["settings"]) | {"stack": record["stack"]}),
+        settings=_settings_of(record["settings"], record["stack"]),
         costs={name: record[name] for name in COSTS if record.get(name) is not None},
         details=json.loads(record.get("details") or "{}"),
     )

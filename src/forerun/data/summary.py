@@ -34,21 +34,27 @@ class Summary:
 
 
 def summarise(dataset: Dataset) -> Summary:
-    rows = dataset.rows()
-    runs, usable = Counter(map(_run, rows)), Counter(_run(row) for row in rows if row.is_usable)
+    runs, usable = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    models, groups, set_aside = set(), set(), []
+    for row in dataset.stream():
+        runs[run := _run(row)] += 1
+        usable[run] += row.is_usable
+        models.add(row.model)
+        groups.add(row.group)
+        set_aside += [row] * (not row.is_usable)
     unusable: dict[tuple[str, str], list[Measurement]] = {}
-    for row in sorted(rows, key=lambda row: row.model):
+    for row in sorted(set_aside, key=lambda row: (row.model, row.sample_id)):
         if row.rebuild is not Rebuild.EXACT:
             unusable.setdefault((row.rebuild.value, REBUILD_MEANINGS[row.rebuild]), []).append(row)
-        elif not row.is_usable:
+        else:
             unusable.setdefault((row.status.value, "the run gave no costs"), []).append(row)
     return Summary(
         name=dataset.name,
         folder=str(dataset.folder),
-        rows=len(rows),
+        rows=runs.total(),
         usable=usable.total(),
-        models=len({row.model for row in rows}),
-        groups=len({row.group for row in rows} - {""}),
+        models=len(models),
+        groups=len(groups - {""}),
         runs=[dict(zip(_RUN_FIELDS, run, strict=True), rows=runs[run], usable=usable[run]) for run in sorted(runs)],
         set_aside=[
             SetAside(*reason, len(members), {row.model: row.note for row in members})

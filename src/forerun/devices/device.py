@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from forerun.errors import ForerunError, one_of
@@ -20,6 +21,13 @@ FIGURES = (
     "power_w",
     "launch_us",
 )
+
+_STAND_INS: dict[str, dict[str, Any]] = {
+    "gpu": {"kind": "gpu", "sm_count": 40, "clock_mhz": 1500, "bandwidth_gb_s": 320, "l2_mib": 8}
+    | {"peak_tflops": {"fp32": 8.0, "tf32": 16.0, "fp16": 32.0, "bf16": 32.0}},
+    "cpu": {"kind": "cpu", "core_count": 4, "clock_mhz": 2500, "bandwidth_gb_s": 30, "l2_mib": 8}
+    | {"peak_tflops": {"fp32": 0.3, "fp16": 0.6, "bf16": 0.6}},
+}
 
 _Value = TypeVar("_Value")
 
@@ -79,6 +87,15 @@ class Device:
         object.__setattr__(self, "aliases", tuple(self.aliases))
         object.__setattr__(self, "peak_tflops", _FrozenMap(self.peak_tflops))
         object.__setattr__(self, "sources", _FrozenMap(self.sources))
+
+    @classmethod
+    def stand_in(cls, name: str, kind: str) -> "Device":
+        """For a device with no data sheet. The figures only give kernels their proportions; rows set the scale."""
+        return cls(name=name, **_STAND_INS[kind])
+
+    @cached_property
+    def has_data_sheet(self) -> bool:
+        return self != Device.stand_in(self.name, self.kind)
 
     @property
     def parallel_units(self) -> int:

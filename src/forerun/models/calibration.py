@@ -83,7 +83,6 @@ class Adjustable:
 @dataclass(frozen=True)
 class Calibration:
     device: Device
-    has_data_sheet: bool  # if not, the device's figures are placeholders
     regimes: tuple[Regime, ...]  # their MAPE is over rows left out in turn; their interval is the noise alone
     weights: NDArray[np.float64]
     covariance: NDArray[np.float64]
@@ -91,7 +90,7 @@ class Calibration:
 
     @property
     def summary(self) -> str:
-        guessed = "" if self.has_data_sheet else " With no data sheet, what bounds the step is a guess."
+        guessed = "" if self.device.has_data_sheet else " With no data sheet, what bounds the step is a guess."
         return f"Latency is calibrated on {self.regimes[0].errors.rows:,} measurements of {self.device.name}.{guessed}"
 
     def applied_to(self, card: Card) -> Card:
@@ -102,7 +101,6 @@ class Calibration:
     def to_dict(self) -> dict[str, Any]:
         return {
             "device": self.device.to_dict(),
-            "has_data_sheet": self.has_data_sheet,
             "regimes": [asdict(regime) for regime in self.regimes],
             "provenance": self.provenance,
             "weights": dict(zip(TRAITS, self.weights.tolist(), strict=True)),
@@ -116,5 +114,4 @@ class Calibration:
         regimes = tuple(map(Regime.from_dict, record["regimes"]))
         if not regimes or covariance.shape != (len(TRAITS),) * 2 or not np.isfinite(covariance + weights).all():
             raise ValueError("the calibration is malformed")
-        device = Device(**record["device"])
-        return cls(device, bool(record["has_data_sheet"]), regimes, weights, covariance, record["provenance"])
+        return cls(Device(**record["device"]), regimes, weights, covariance, record["provenance"])

@@ -1,12 +1,13 @@
 """A predictor's model card: what it learned from, where that ends, and how wrong it was on data left out."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from forerun.devices import Device
 
-FORMAT_VERSION = 2  # since 2, a latency predictor may hold calibrations
+FORMAT_VERSION = 3  # since 2, a predictor may hold calibrations; since 3, any costs, and members of unlike sizes
 COVERAGE = 0.9  # of every interval
 _PROBES_AGREE = 1.6
 
@@ -19,6 +20,10 @@ class Errors:
     mape_percent: float
     low: float
     high: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.low <= self.high < math.inf:
+            raise ValueError("an interval is malformed")
 
 
 @dataclass(frozen=True)
@@ -39,16 +44,41 @@ class Regime:
 
 
 @dataclass(frozen=True)
+class Validation:
+    """The errors for one cost."""
+
+    regimes: tuple[Regime, ...]
+    unseen_device: Mapping[str, Errors]  # by kind: errors with the device, and the families, left out
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "Validation":
+        unseen = {kind: Errors(**errors) for kind, errors in dict(record["unseen_device"]).items()}
+        return cls(tuple(map(Regime.from_dict, record["regimes"])), unseen)
+
+
+@dataclass(frozen=True)
 class Card:
     name: str
     family: str
     features: tuple[str, ...]
     terms: tuple[str, ...]
     devices: Mapping[str, Device]  # as they were described in training
+    # As in `Validation`, for the first cost.
     regimes: tuple[Regime, ...]
-    unseen_device: Mapping[str, Errors]  # by kind: errors with the device, and the families, left out
+    unseen_device: Mapping[str, Errors]
     provenance: Mapping[str, Any]  # data, licences, recipe, splits
     fitted: Mapping[str, Any] = field(default_factory=dict)  # a family's own constants
+    other_costs: Mapping[str, Validation] = field(default_factory=dict)
+    valid_range: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of the rows' sizes and costs
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # on the test split, by cost and then by family
+
+    def about(self, cost: str) -> "Card":
+        """The card as if that cost were its only one."""
+        if not self.other_costs:
+            return self
+        found = self.other_costs.get(cost, Validation(self.regimes, self.unseen_device))
+        devices = {regime.device: self.devices[regime.device] for regime in found.regimes}
+        return replace(self, devices=devices, regimes=found.regimes, unseen_device=found.unseen_device, other_costs={})
 
     def has_seen(self, device: Device) -> bool:
         """A user's file may reuse a catalogue name, so the figures have to match too."""
@@ -80,8 +110,10 @@ class Card:
             "name": self.name,
             "family": self.family,
             "provenance": self.provenance,
-            "regimes": [asdict(regime) for regime in self.regimes],
-            "unseen_device": {kind: asdict(errors) for kind, errors in self.unseen_device.items()},
+            "metrics": self.metrics,
+            "valid_range": self.valid_range,
+            **asdict(Validation(self.regimes, self.unseen_device)),
+            "other_costs": {cost: asdict(found) for cost, found in self.other_costs.items()},
             "devices": [device.to_dict() | {"sources": {}, "aliases": []} for device in self.devices.values()],
             "fitted": self.fitted,
             "terms": self.terms,
@@ -90,17 +122,26 @@ class Card:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Card":
-        return cls(
-            name=record["name"],
+        first, others = Validation.from_dict(record), dict(record.get("other_costs", {}))
+        ranges = dict(record.get("valid_range", {}))
+        card = cls(
+            name=str(record["name"]),
             family=record["family"],
             features=tuple(record["features"]),
             terms=tuple(record["terms"]),
             devices={device["name"]: Device(**device) for device in record["devices"]},
-            regimes=tuple(map(Regime.from_dict, record["regimes"])),
-            unseen_device={kind: Errors(**errors) for kind, errors in record["unseen_device"].items()},
+            regimes=first.regimes,
+            unseen_device=first.unseen_device,
             provenance=record["provenance"],
-            fitted=record.get("fitted", {}),
+            fitted=dict(record.get("fitted", {})),
+            other_costs={cost: Validation.from_dict(found) for cost, found in others.items()},
+            valid_range={name: (float(low), float(high)) for name, (low, high) in ranges.items()},
+            metrics=record.get("metrics", {}),
         )
+        for found in (first, *card.other_costs.values()):
+            if not found.regimes or any(regime.device not in card.devices for regime in found.regimes):
+                raise ValueError("the card's regimes are not those of its devices")
+        return card
 
 
 def _design(device: Device) -> tuple[Any, ...]:

@@ -1,12 +1,14 @@
 """A question once its model has been captured, with what several predictors need of it worked out once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from forerun.devices import Device
+from forerun.models.dataflow import edges_of
 from forerun.models.features import KernelTable, tabulate
 from forerun.models.kernels import Schedule, schedule
-from forerun.models.memory.platform import cublas_workspace_bytes
+from forerun.models.memory.platform import cublas_workspace_bytes, usual_context_bytes
+from forerun.models.memory.replay import replay
 from forerun.models.memory.sharding import shared_out
 from forerun.models.memory.trace import Trace, kernel_requests, storage_requests
 from forerun.models.problem import Problem
@@ -53,9 +55,17 @@ class Case:
             self._kernels[key] = launches, tabulate(launches, self.device.kind)
         return self._kernels[key]
 
-    def problem(self, device: Device) -> Problem:
+    def problem(self, device: Device, with_edges: bool = False, with_memory: bool = False) -> Problem:
         """`device` is this case's, as a predictor knows it."""
-        return Problem.of(self.launches, self.kernel_table, self.graph.step, device, self.stack)
+        problem = Problem.of(self.launches, self.kernel_table, self.graph.step, device, self.stack)
+        if with_edges:
+            problem = replace(problem, edges=edges_of(self.graph, self.launches))
+        if with_memory and (peaks := replay(self.trace)):
+            whole_bytes = peaks.reserved_bytes + (
+                usual_context_bytes(device, self.stack) if device.kind == "gpu" else 0
+            )
+            problem = replace(problem, replayed_bytes=(peaks.allocated_bytes, peaks.reserved_bytes, whole_bytes))
+        return problem
 
     @cached_property
     def trace(self) -> Trace:

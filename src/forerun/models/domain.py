@@ -1,6 +1,6 @@
 """The kernels that training said something about. Outside them, the correction fades back to the prior."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from forerun.models.problem import Problem
 # Only sums are measured, so a row says next to nothing about a kernel with a smaller share of its time.
 _TELLING_SHARE = 0.003
 _HALF_TRUST_AT = 2.0  # features are mostly powers of two: a kernel four times beyond the range
+_LEAST_SPREAD = 0.4
 _KINDS = ("gpu", "cpu")
 
 
@@ -24,16 +25,25 @@ class Domain:
     spread: NDArray[np.float32]
 
     @classmethod
-    def of(cls, problems: Sequence[Problem]) -> "Domain":
-        telling = [problem.shares(kernel_time(problem.roofline_s)) > _TELLING_SHARE for problem in problems]
-        features = np.concatenate([p.features[kept] for p, kept in zip(problems, telling, strict=True)])
-        family = np.concatenate([p.family[kept] for p, kept in zip(problems, telling, strict=True)])
-        kind = np.repeat([_KINDS.index(p.device.kind) for p in problems], [kept.sum() for kept in telling])
+    def of(cls, problems: Iterable[Problem]) -> "Domain":
         low, high = np.full((2, len(_KINDS), len(FAMILIES), len(FEATURES)), np.nan, np.float32)
-        np.fmin.at(low, (kind, family), features)
-        np.fmax.at(high, (kind, family), features)
+        count, sums, squares = 0, np.zeros(len(FEATURES)), np.zeros(len(FEATURES))
+        for problem in problems:
+            shares = problem.shares(kernel_time(problem.roofline_s))
+            telling = shares >= min(_TELLING_SHARE, shares.max())
+            features, family, kind = (
+                problem.features[telling],
+                problem.family[telling],
+                _KINDS.index(problem.device.kind),
+            )
+            if not (features.clip(low[kind, family], high[kind, family]) == features).all():  # it seldom grows
+                np.fmin.at(low[kind], family, features)
+                np.fmax.at(high[kind], family, features)
+            count, sums, squares = count + len(features), sums + features.sum(0), squares + (features**2).sum(0)
+        centre = sums / count
         # The floor keeps a rare flag from being blown up.
-        return cls(low, high, features.mean(0), np.maximum(features.std(0), 0.4))
+        spread = np.sqrt((squares / count - centre**2).clip(_LEAST_SPREAD**2))
+        return cls(low, high, centre.astype(np.float32), spread.astype(np.float32))
 
     def inputs(self, problem: Problem) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The network's inputs for the nearest known kernels, and how far each is to be trusted, from 0 to 1."""

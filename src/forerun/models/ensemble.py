@@ -1,14 +1,23 @@
-"""A few networks whose kernel times are averaged."""
+"""A few members of one family, whose corrections are averaged."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.models import network
+from forerun.models.costs import HOST, LATENCY, floor_of
 from forerun.models.domain import Domain
+from forerun.models.inputs import Encoding, Inputs
 from forerun.models.problem import Problem
+
+Weights = Mapping[str, NDArray[Any]]
+# Natural logs, by kernel and output. A third axis gives each of the prior's terms its own.
+LogFactors = Callable[[Weights, Inputs], NDArray[Any]]
+
+_LARGEST_LOG_FACTOR = 40
 
 
 @dataclass(frozen=True)
@@ -19,27 +28,49 @@ class KernelTimes:
 
 
 @dataclass(frozen=True)
+class Corrected:
+    problem: Problem  # with the host's time corrected
+    times: KernelTimes
+    others: Mapping[str, float]  # the costs besides latency
+
+    def value(self, cost: str) -> float:
+        return 1e3 * self.problem.total_s(self.times.total_s) if cost == LATENCY else self.others[cost]
+
+
+@dataclass(frozen=True)
 class Member:
     """Each has its own domain: on a kernel that only the others saw, its output would be noise."""
 
-    weights: Mapping[str, NDArray[np.float32]]
+    weights: Weights
     domain: Domain
 
 
 @dataclass(frozen=True)
 class Ensemble:
+    log_factors: LogFactors
     members: tuple[Member, ...]
-    terms: tuple[str, ...]  # the devices and stacks that have a term of their own
+    encoding: Encoding
 
-    def kernel_times(self, problem: Problem, device_term: bool = True) -> KernelTimes:
-        terms = network.term_vector(self.terms, problem.stack, problem.device.name if device_term else "")
-        corrections, trusts = [], []
-        for member in self.members:
-            inputs, trust = member.domain.inputs(problem)
-            corrections.append(network.log_corrections(np, member.weights, inputs, terms) * trust[:, None])
-            trusts.append(trust)
-        terms_s = problem.roofline_s * np.exp(corrections)
-        return KernelTimes(network.kernel_time(terms_s).mean(0), terms_s.mean(0), np.mean(trusts, axis=0))
+    def corrected(self, problem: Problem, is_seen: bool = True) -> Corrected:
+        first = self.encoding.inputs(problem, self.members[0].domain, is_seen)
+        each = [first, *(replace(first, domain=member.domain) for member in self.members[1:])]
+        timed, outputs = first.problem, first.outputs
+        logs = np.array(
+            [np.atleast_3d(self.log_factors(m.weights, i)) for m, i in zip(self.members, each, strict=True)]
+        )
+        if logs.shape[1:3] != (len(problem.family), len(outputs)):
+            raise ValueError(f"the log factors have the shape {logs.shape[1:3]}, not that of kernels by outputs")
+        terms_s = timed.roofline_s[:, None] * np.exp(logs.clip(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR))
+        prior_s, trust = first.prior_s, np.mean([inputs.trust for inputs in each], axis=0)
+        factors = dict(zip(outputs, network.kernel_time(terms_s).mean(0).T / prior_s, strict=True))
 
-    def latency_s(self, problem: Problem) -> float:
-        return problem.total_s(self.kernel_times(problem).total_s)
+        times = KernelTimes(prior_s, timed.roofline_s, trust)
+        if LATENCY in factors:
+            times = KernelTimes(prior_s * factors.pop(LATENCY), terms_s[:, :, 0].mean(0), trust)
+        if HOST in factors:
+            timed = timed.with_host_factors(factors.pop(HOST))
+        others = {
+            cost: max(0.0, first.totals[cost] * float(first.shares @ found) - floor_of(cost))
+            for cost, found in factors.items()
+        }
+        return Corrected(timed, times, others)

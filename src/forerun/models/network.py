@@ -22,7 +22,7 @@ LOG_BOUNDS = {
 assert tuple(LOG_BOUNDS) == TERMS
 
 
-def weight_shapes(width: int, terms: int) -> dict[str, tuple[int, ...]]:
+def weight_shapes(width: int, terms: int, outputs: int) -> dict[str, tuple[int, ...]]:
     """`terms` counts the devices and stacks that have a term of their own."""
     return {
         "input": (len(FAMILIES) + len(FEATURES), width),
@@ -30,9 +30,9 @@ def weight_shapes(width: int, terms: int) -> dict[str, tuple[int, ...]]:
         "term_input": (terms, width),
         "hidden": (width, width),
         "hidden_bias": (width,),
-        "output": (width, len(TERMS)),
-        "output_bias": (len(TERMS),),
-        "term_output": (terms, len(TERMS)),
+        "output": (width, outputs * len(TERMS)),
+        "output_bias": (outputs * len(TERMS),),
+        "term_output": (terms, outputs * len(TERMS)),
     }
 
 
@@ -41,11 +41,12 @@ def term_vector(terms: Sequence[str], *names: str) -> NDArray[np.float32]:
 
 
 def log_corrections(xp: Any, weights: Mapping[str, Any], inputs: Any, terms: Any) -> Any:
-    """`terms` is 1 for the device and the stack, if they were seen in training, and 0 elsewhere."""
+    """By kernel, output and TERMS. `terms` is 1 for the device and the stack, if they were seen in training."""
     first = (inputs @ weights["input"] + weights["input_bias"] + terms @ weights["term_input"]).clip(0)
     second = first + (first @ weights["hidden"] + weights["hidden_bias"]).clip(0)
     raw = second @ weights["output"] + weights["output_bias"] + terms @ weights["term_output"]
-    down, up = xp.asarray(list(LOG_BOUNDS.values())).T
+    raw = raw.reshape(len(raw), raw.shape[1] // len(TERMS), len(TERMS))
+    down, up = (np.array if xp is np else raw.new_tensor)(list(LOG_BOUNDS.values())).T
     bounds = xp.where(raw < 0, down, up)
     return bounds * xp.tanh(raw / bounds)
 

@@ -3,40 +3,71 @@
 import os
 from dataclasses import dataclass, replace
 
+from forerun._text import in_binary_units
 from forerun.devices import Device
+from forerun.models.case import Case
+from forerun.models.costs import LATENCY
+from forerun.models.memory.platform import usable_bytes
 from forerun.models.memory.predictor import MemoryPredictor
-from forerun.models.mlp import MlpPredictor
+from forerun.models.memory.verdict import Verdict
+from forerun.models.predictor import Cost, Estimate, Predictor
 from forerun.models.storage import load_predictor
+from forerun.models.summed import SummedPredictor
 from forerun.models.utilisation import UtilisationPredictor
 from forerun.workloads.settings import stack_version
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Each field is named after a family, and holds the shipped predictor of that name unless another was chosen."""
+    """The chosen predictor answers for the costs that it learned, and the shipped ones for the rest."""
 
-    mlp: MlpPredictor
+    chosen: Predictor
+    latency: SummedPredictor
     memory: MemoryPredictor
     utilisation: UtilisationPredictor
-    name: str
 
     @classmethod
-    def load(cls, chosen: str | os.PathLike[str] | None = None) -> "Panel":
-        shipped = {family: load_predictor(family) for family in ("mlp", "memory", "utilisation")}
-        own = shipped["mlp"] if chosen is None else load_predictor(chosen)
-        return replace(cls(**shipped, name=own.card.name), **{own.card.family: own})  # type: ignore[arg-type]
+    def load(cls, name_or_folder: str | os.PathLike[str] | None = None) -> "Panel":
+        chosen = load_predictor("mlp" if name_or_folder is None else name_or_folder)
+        latency = chosen if LATENCY in chosen.costs else load_predictor("mlp")
+        memory = chosen if isinstance(chosen, MemoryPredictor) else load_predictor("memory")
+        utilisation = chosen if isinstance(chosen, UtilisationPredictor) else load_predictor("utilisation")
+        return cls(chosen, latency, memory, utilisation)  # type: ignore[arg-type]
 
-    def calibrated_device(self, name: str) -> Device | None:
-        devices = (calibration.device for calibration in self.mlp.calibrations)
+    def own_device(self, name: str) -> Device | None:
+        """One that the chosen predictor was trained on or calibrated for."""
+        devices = (*(each.device for each in self.latency.calibrations), *self.chosen.card.devices.values())
         return next((device for device in devices if device.name.casefold() == name.casefold()), None)
-
-    def has_data_sheet(self, device: Device) -> bool:
-        return not (calibration := self.mlp.calibration_of(device)) or calibration.has_data_sheet
 
     def default_stack(self, device: Device) -> str:
         """The newest that was measured on the device, or else on its kind."""
-        if calibration := self.mlp.calibration_of(device):
+        if calibration := self.latency.calibration_of(device):
             return max((regime.stack for regime in calibration.regimes), key=stack_version)
-        members = (self.mlp, self.memory, self.utilisation)
-        measured = [stack for member in members for stack in member.card.stacks_measured_on(device)]
-        return max(measured or self.mlp.card.stacks_of_kind(device.kind), key=stack_version)
+        members = (self.latency, self.memory, self.utilisation)
+        measured = self.chosen.card.stacks_measured_on(device)
+        measured = measured or [stack for member in members for stack in member.card.stacks_measured_on(device)]
+        return max(measured or self.latency.card.stacks_of_kind(device.kind), key=stack_version)
+
+    def estimates(self, case: Case) -> list[Estimate]:
+        """Where two give the same cost, the later one stands."""
+        if not case.device.has_data_sheet:  # the others would answer for its placeholder figures
+            return [self.chosen.estimate(case)]
+        latency, memory, utilisation = (each.estimate(case) for each in (self.latency, self.memory, self.utilisation))
+        if not isinstance(self.chosen, SummedPredictor):
+            return [memory, utilisation, latency]
+        own = latency if self.chosen is self.latency else self.chosen.estimate(case)
+        if "memory_bytes" in own.costs:
+            memory = _judged(own.costs["memory_bytes"], case.device)
+        if not own.costs.keys().isdisjoint(utilisation.costs):
+            utilisation = replace(utilisation, assumptions=())
+        return [memory, utilisation, latency, *[own] * (own is not latency)]
+
+
+def _judged(memory: Cost, device: Device) -> Estimate:
+    """The verdict has to follow the figure that is shown, not the shipped predictor's."""
+    if device.memory_gib is None:
+        return Estimate()
+    offered = usable_bytes(device) if device.kind == "gpu" else device.memory_gib * 2**30
+    verdict: Verdict = "fits" if memory.high <= offered else "tight" if memory.value <= offered else "does not fit"
+    warning = f"This needs up to {in_binary_units(memory.high)}, and {device.name} offers {in_binary_units(offered)}."
+    return Estimate(verdict=verdict, warnings=(warning,) * (verdict != "fits"))

@@ -36,7 +36,6 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Timing:
-    flops: int
     time_shares: Mapping[str, float]  # "compute", "memory" and "launches"; they add up to 1
     layers: tuple[LayerCost, ...]  # costliest first; they add up to the latency
     kernel_s: NDArray[np.float64]  # for each of the case's distinct kernels
@@ -67,6 +66,10 @@ class Estimate:
 class Predictor(Protocol):
     @property
     def card(self) -> Card: ...
+
+    @property
+    def costs(self) -> tuple[str, ...]:
+        """Those that it learned."""
 
     def estimate(self, case: Case) -> Estimate: ...
 

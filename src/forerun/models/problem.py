@@ -1,13 +1,14 @@
 """One step on one device, as the arrays that the network and the timeline read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.devices import Device
 from forerun.models import host, prior, timeline
-from forerun.models.features import KernelTable
+from forerun.models.features import QUANTITIES, KernelTable
 from forerun.models.kernels import Schedule
 from forerun.workloads.graph import Step
 
@@ -18,6 +19,7 @@ class Problem:
     family: NDArray[np.intp]
     features: NDArray[np.float32]
     roofline_s: NDArray[np.float64]
+    flops: NDArray[np.float64]
     # One entry for each launch.
     kernel_of: NDArray[np.intp]
     host_s: NDArray[np.float64]
@@ -27,6 +29,9 @@ class Problem:
     stack: str
     runtime: str
     step: Step
+    # Worked out only for the predictors that read them.
+    edges: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))  # between launches
+    replayed_bytes: tuple[float, ...] = ()  # allocated, reserved, and with the context
 
     @classmethod
     def of(cls, schedule: Schedule, table: KernelTable, step: Step, device: Device, stack: str) -> "Problem":
@@ -34,6 +39,7 @@ class Problem:
             table.family,
             np.column_stack([table.features, prior.device_features(table, device)]),
             prior.roofline_s(table, device, step.precision),
+            table.quantities[:, QUANTITIES.index("flops")],
             schedule.kernel_of,
             schedule.host_s * (device.launch_us or host.USUAL_LAUNCH_US) / host.USUAL_LAUNCH_US,
             schedule.waits,
@@ -42,6 +48,20 @@ class Problem:
             "compiled" if schedule.compiled else "eager",
             step,
         )
+
+    @cached_property
+    def counts(self) -> NDArray[np.intp]:
+        """How often each distinct kernel is launched."""
+        return np.bincount(self.kernel_of, minlength=len(self.family))
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        """As in a card's valid range."""
+        counted = {"flops": float(self.flops @ self.counts), "launches": len(self.kernel_of)}
+        return {"samples": self.step.batch, "parameters": self.step.parameters, **counted}
+
+    def with_host_factors(self, by_kernel: NDArray[np.float64]) -> "Problem":
+        return replace(self, host_s=self.host_s * by_kernel[self.kernel_of])
 
     def critical_path(self, launch_s: NDArray[np.float64], host_factor: float = 1.0) -> timeline.CriticalPath:
         return timeline.critical_path(self.host_s * host_factor, launch_s, self.waits, self.device.kind == "gpu")
@@ -52,6 +72,6 @@ class Problem:
 
     def shares(self, kernel_s: NDArray[np.float64]) -> NDArray[np.float64]:
         """Each distinct kernel's part of the device's busy time."""
-        busy_s = kernel_s * np.bincount(self.kernel_of, minlength=len(kernel_s))
+        busy_s = kernel_s * self.counts
         shares: NDArray[np.float64] = busy_s / max(busy_s.sum(), 1e-30)
         return shares

@@ -9,29 +9,37 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from forerun._paths import content, write_atomically
 from forerun.errors import ForerunError, did_you_mean
 from forerun.models.card import FORMAT_VERSION, Card
+from forerun.models.correctors import log_factors_of
 from forerun.models.memory.predictor import MemoryPredictor
-from forerun.models.mlp import MlpPredictor
 from forerun.models.predictor import Predictor
+from forerun.models.summed import SummedPredictor
 from forerun.models.utilisation import UtilisationPredictor
 
-_FAMILIES: dict[str, Callable[[Card, Any], Predictor]] = {
-    "mlp": MlpPredictor.from_arrays,
+# Every other family is a `SummedPredictor`.
+_SPECIALISTS: dict[str, Callable[[Card, Any], Predictor]] = {
     "memory": MemoryPredictor.from_arrays,
     "utilisation": UtilisationPredictor.from_arrays,
 }
-_CARD, _WEIGHTS = "card.json", "weights.safetensors"
+_CARD, _WEIGHTS, _MLFLOW_MODEL = FILES = "card.json", "weights.safetensors", "MLmodel"
+_MAX_BYTES = {_CARD: 32 * 2**20, _WEIGHTS: 2**30}
+_SIGNS_OF_DAMAGE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
+    safetensors.SafetensorError,
+)
 
 
 def save_predictor(predictor: Predictor, folder: Path) -> None:
-    weights = safetensors.numpy.save(dict(predictor.arrays()))
+    weights = safetensors.numpy.save({name: np.array(array, order="C") for name, array in predictor.arrays().items()})
     card = predictor.card.to_dict() | {"weights_sha256": hashlib.sha256(weights).hexdigest()}
     try:
         write_atomically(folder / _WEIGHTS, weights)
+        write_atomically(folder / _MLFLOW_MODEL, b"flavors:\n  python_function:\n    loader_module: forerun._pyfunc\n")
         write_atomically(folder / _CARD, json.dumps(card, indent=1).encode() + b"\n")
     except OSError as error:
         raise ForerunError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
@@ -66,12 +74,21 @@ def _load_shipped(name: str) -> Predictor:
 
 def _load(folder: Path) -> Predictor:
     try:
+        for name, limit in _MAX_BYTES.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size > limit:
+                raise ValueError(f"{name} is missing, or over the limit of {limit >> 20:,} MiB")
         record = json.loads((folder / _CARD).read_bytes())
-        if record["format_version"] > FORMAT_VERSION or record["family"] not in _FAMILIES:
+        if record["format_version"] > FORMAT_VERSION:
             raise ForerunError(f"The predictor in {folder} is in a newer format. Upgrade Forerun to use it.")
+        if (family := record["family"]) not in _SPECIALISTS and not log_factors_of(family):
+            raise ForerunError(
+                f"The predictor in {folder} is of the family {family!r:.60}, which is not installed. "
+                "Install the package that provides it, or upgrade Forerun."
+            )
         weights = (folder / _WEIGHTS).read_bytes()
         if hashlib.sha256(weights).hexdigest() != record["weights_sha256"]:
             raise ValueError("the weights are not the ones that the card describes")
-        return _FAMILIES[record["family"]](Card.from_dict(record), safetensors.numpy.load(weights))
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+        load: Callable[[Card, Any], Predictor] = _SPECIALISTS.get(family, SummedPredictor.from_arrays)
+        return load(Card.from_dict(record), safetensors.numpy.load(weights))
+    except _SIGNS_OF_DAMAGE as error:
         raise ForerunError(f"The predictor in {folder} is damaged ({error}). Copy or train it again.") from error

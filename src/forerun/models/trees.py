@@ -1,4 +1,4 @@
-"""Boosted regression trees as a few arrays, so that predicting needs NumPy alone."""
+"""Regression trees as a few arrays, so that predicting needs NumPy alone."""
 
 import math
 from collections.abc import Mapping
@@ -13,10 +13,18 @@ _HALF_TRUST_AT = 0.25  # of a feature's range
 _LEAST_RANGE = 0.1
 
 
+def leaves_reached(feature: NDArray[np.int16], threshold: _Floats, rows: _Floats) -> NDArray[np.intp]:
+    """By row and tree. Every tree is complete, and a heap: node `n` has the children `2n + 1` and `2n + 2`."""
+    trees, inner = feature.shape
+    every = np.arange(trees)
+    node = np.zeros((len(rows), trees), np.intp)
+    for _ in range(inner.bit_length()):
+        node = 2 * node + 1 + (np.take_along_axis(rows, feature[every, node], axis=1) > threshold[every, node])
+    return np.asarray(node - inner)
+
+
 @dataclass(frozen=True)
 class Trees:
-    """Every tree is complete, and laid out as a heap: node `n` has the children `2n + 1` and `2n + 2`."""
-
     feature: NDArray[np.int16]  # by tree and inner node
     threshold: _Floats  # above it, go right
     leaf: _Floats  # by tree and leaf; the trees' leaves add up to the answer
@@ -24,12 +32,8 @@ class Trees:
     high: _Floats
 
     def predict(self, features: NDArray[np.floating]) -> float:
-        values = features.astype(np.float32)
-        trees, inner = self.feature.shape
-        every, node = np.arange(trees), np.zeros(trees, np.intp)
-        for _ in range(inner.bit_length()):
-            node = 2 * node + 1 + (values[self.feature[every, node]] > self.threshold[every, node])
-        return float(self.leaf[every, node - inner].sum(dtype=np.float64))
+        (reached,) = leaves_reached(self.feature, self.threshold, features.astype(np.float32)[None])
+        return float(self.leaf[np.arange(len(reached)), reached].sum(dtype=np.float64))
 
     def trust(self, features: NDArray[np.floating]) -> float:
         """1 where every feature is within its range in training. Trees are flat beyond it, so there it fades to 0."""

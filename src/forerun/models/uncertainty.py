@@ -5,6 +5,7 @@ in which it lies outside adds a gap, and gaps add in quadrature. Widths are natu
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from forerun.devices import Device
@@ -24,6 +25,7 @@ _UNFAMILIAR_KERNEL = math.log(2)
 _PER_DOUBLING_OF_BALANCE = math.log(1.3)
 # Answers lie near the roofline, so a surprise has less room to be a quick one.
 _QUICK_SIDE_SHARE = 0.6
+_PER_DOUBLING_OF_SIZE = math.log(1.1)
 _GUESSED_WORK = math.log(2)
 _NOTABLE_SHARE = 0.2
 _POOR_CALIBRATION_PERCENT = 35
@@ -37,6 +39,10 @@ class Spread:
     low: float
     high: float
     reasons: tuple[str, ...]  # why the answer is extrapolated; empty if it is not
+
+    def joined(self, other: "Spread") -> "Spread":
+        low, high = (math.hypot(*map(math.log, pair)) for pair in ((self.low, other.low), (self.high, other.high)))
+        return Spread(math.exp(-low), math.exp(high), self.reasons + other.reasons)
 
     def after_calibration(self, errors: Errors, doubt: float) -> "Spread":
         """`errors` are the calibration's own, and `doubt` is what its few rows leave open about this step."""
@@ -90,6 +96,18 @@ def spread_of(card: Card, problem: Problem, unfamiliar_share: float, host_share:
     low = math.hypot(math.log(nearest.errors.low), _QUICK_SIDE_SHARE * gap)
     high = math.hypot(math.log(nearest.errors.high), gap)
     return Spread(math.exp(-low), math.exp(high), tuple(reasons))
+
+
+def beyond_range(card: Card, sizes: Mapping[str, float]) -> Spread:
+    """For a cost that is no sum over kernels, such as memory: familiar kernels do not make its step familiar."""
+    doublings = {
+        name: max(0.0, math.log2((1 + low) / (1 + size)), math.log2((1 + size) / (1 + high)))
+        for name, size in sizes.items()
+        for low, high in [card.valid_range.get(name, (size, size))]
+    }
+    gap = _PER_DOUBLING_OF_SIZE * max(doublings.values())
+    reasons = tuple(f"its {name} lie outside the training data" for name, found in doublings.items() if found > 1)
+    return Spread(math.exp(-gap), math.exp(gap), reasons)
 
 
 def _mismatch(regime: Regime, problem: Problem) -> tuple[object, ...]:

@@ -39,6 +39,8 @@ class UtilisationPredictor:
     card: Card
     corrections: Mapping[str, Correction]  # by cost, in log odds
 
+    costs = COSTS
+
     def estimate(self, case: Case) -> Estimate:
         if case.device.kind != "gpu":
             return Estimate()

@@ -1,6 +1,7 @@
 """Fits boosted trees with scikit-learn, and turns them into the arrays that a predictor stores."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,12 @@ from numpy.typing import NDArray
 
 from forerun.models.card import COVERAGE
 from forerun.models.trees import Correction, Offset, Trees
+from forerun.train.options import Boosting
 
 _Floats = NDArray[np.floating]
 _ERROR_FLOOR_SHARE, _LEAST_ERROR = 0.2, 1e-4
 _ROWS_PER_ERROR = 30
 _JITTER = 1e-7
-
-
-@dataclass(frozen=True)
-class Boosting:
-    count: int = 300
-    depth: int = 4
-    shrinkage: float = 0.06
-    rows_per_leaf: int = 15
-    row_share: float = 0.7  # that each tree sees
-    feature_share: float = 0.4  # that each split chooses from
 
 
 def fit_correction(
@@ -72,22 +64,29 @@ def fit_trees(features: _Floats, targets: _Floats, options: Boosting, seed: int)
         max_features=options.feature_share,
         random_state=seed,
     ).fit(features, targets)
-    heaps = [_as_heap(estimator.tree_, options.depth) for (estimator,) in model.estimators_]
-    feature, threshold, leaf = (np.stack(column) for column in zip(*heaps, strict=True))
-    leaf *= options.shrinkage
+    feature, threshold, values = heaps_of([estimator.tree_ for (estimator,) in model.estimators_], options.depth)
+    leaf = values[..., 0] * options.shrinkage
     leaf[0] += model.init_.predict(features[:1]).item()
+    return Trees(feature, threshold, leaf.astype(np.float32), features.min(0), features.max(0))
+
+
+def heaps_of(trees: Sequence[Any], depth: int) -> tuple[NDArray[Any], ...]:
+    """scikit-learn's trees as features, thresholds, and leaves by output."""
+    columns = ((t.children_left, t.children_right, t.feature, t.threshold, t.value[..., 0]) for t in trees)
+    feature, threshold, leaf = map(np.stack, zip(*(as_heap(*each, depth=depth) for each in columns), strict=True))
     # Rounded down, so that a feature which was above a threshold still is.
     narrow = threshold.astype(np.float32)
     narrow = np.where(narrow > threshold, np.nextafter(narrow, np.float32(-np.inf)), narrow)
-    return Trees(feature.astype(np.int16), narrow, leaf.astype(np.float32), features.min(0), features.max(0))
+    return feature.astype(np.int16), narrow, leaf
 
 
-def _as_heap(tree: Any, depth: int) -> tuple[NDArray[Any], ...]:
+def as_heap(*by_node: NDArray[Any], depth: int) -> tuple[NDArray[Any], ...]:
     """A leaf that comes early is repeated on both sides, down to the full depth."""
+    left, right, feature, threshold, value = by_node
     nodes, inner = np.zeros(1, np.intp), []
     for _ in range(depth):
         inner.append(nodes)
-        children = np.column_stack([tree.children_left[nodes], tree.children_right[nodes]])
+        children = np.column_stack([left[nodes], right[nodes]])
         nodes = np.where(children < 0, nodes[:, None], children).ravel()
     heap = np.concatenate(inner)
-    return tree.feature[heap].clip(0), tree.threshold[heap], tree.value[nodes].ravel()
+    return feature[heap].clip(0), threshold[heap], value[nodes]

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models.calibration import TRAITS, Calibration
 from forerun.models.card import Errors, Regime
 from forerun.models.case import Case
-from forerun.models.mlp import MlpPredictor
+from forerun.models.summed import SummedPredictor
 from forerun.train.posterior import NOISE_IN_INTERVAL, fit_posterior, most_informative, prior_of
 
 LEAST_ROWS = 3
@@ -39,18 +38,7 @@ class Checked(NamedTuple):
     after_ms: float
 
 
-def stand_in_device(name: str, kind: str) -> Device:
-    """For a device with no data sheet. The figures only give kernels their proportions; the rows set the scale."""
-    if kind == "gpu":
-        peaks = {"fp32": 8.0, "tf32": 16.0, "fp16": 32.0, "bf16": 32.0}
-        return Device(
-            name=name, kind="gpu", sm_count=40, clock_mhz=1500, bandwidth_gb_s=320, l2_mib=8, peak_tflops=peaks
-        )
-    peaks = {"fp32": 0.3, "fp16": 0.6, "bf16": 0.6}
-    return Device(name=name, kind="cpu", core_count=4, clock_mhz=2500, bandwidth_gb_s=30, l2_mib=8, peak_tflops=peaks)
-
-
-def calibrate(base: MlpPredictor, rows: Sequence[Timed], has_data_sheet: bool) -> tuple[MlpPredictor, list[Checked]]:
+def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredictor, list[Checked]]:
     """All rows are of one device. An earlier calibration of it is replaced, and those of others stay."""
     if (distinct := len({row.case.graph.content_hash for row in rows})) < LEAST_ROWS:
         raise ForerunError(
@@ -58,10 +46,10 @@ def calibrate(base: MlpPredictor, rows: Sequence[Timed], has_data_sheet: bool) -
             "Measure about ten: --suggest FILE lists the most telling ones."
         )
     device = base.card.as_trained(rows[0].case.device)
-    prior, steps = prior_of(device.kind, has_data_sheet), [base.uncalibrated(row.case, device) for row in rows]
+    prior, steps = prior_of(device), [base.uncalibrated(row.case, device) for row in rows]
     measured_s = np.array([row.latency_ms for row in rows]) / 1e3
     before_s = np.array([step.under(np.zeros(len(TRAITS))).total_s for step in steps])
-    if has_data_sheet and abs(math.log(ratio := np.median(measured_s / before_s))) > math.log(_LARGEST_FACTOR):
+    if device.has_data_sheet and abs(math.log(ratio := np.median(measured_s / before_s))) > math.log(_LARGEST_FACTOR):
         raise ForerunError(
             f"The timings are {ratio:.3g} times what {device.name} should take. Check the heading's unit, and that "
             "each step was timed until the device was idle. If they are right, calibrate under a new --device name."
@@ -85,7 +73,6 @@ def calibrate(base: MlpPredictor, rows: Sequence[Timed], has_data_sheet: bool) -
     labels = json.dumps(sorted((row.case.graph.content_hash, row.latency_ms) for row in rows))
     calibration = Calibration(
         device=device,
-        has_data_sheet=has_data_sheet,
         regimes=tuple(Regime(device.name, *run, errors) for run in sorted(runs)),
         weights=posterior.weights,
         covariance=posterior.covariance * widening**2,
@@ -98,7 +85,7 @@ def calibrate(base: MlpPredictor, rows: Sequence[Timed], has_data_sheet: bool) -
     return base.with_calibration(calibration), checked
 
 
-def worth_measuring(base: MlpPredictor, cases: Sequence[Case], count: int, has_data_sheet: bool) -> list[int]:
+def worth_measuring(base: SummedPredictor, cases: Sequence[Case], count: int) -> list[int]:
     """Places in `cases`, the most telling first."""
     steps = [base.uncalibrated(case, base.card.as_trained(case.device)) for case in cases]
-    return most_informative(steps, count, prior_of(cases[0].device.kind, has_data_sheet))
+    return most_informative(steps, count, prior_of(cases[0].device))

@@ -1,10 +1,10 @@
-"""A dataset's rows as the arrays that training needs."""
+"""A recipe's rows, and their graphs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,81 +12,96 @@ from forerun._progress import Progress
 from forerun._workers import map_in_workers
 from forerun.data.dataset import Dataset
 from forerun.data.measurement import Measurement
-from forerun.errors import ForerunError
+from forerun.devices import Device
+from forerun.errors import ForerunError, one_of
 from forerun.models.case import Case
-from forerun.models.problem import Problem
+from forerun.train.recipe import Recipe
+from forerun.workloads.cache import graph_for
 from forerun.workloads.frontends import source_of
 from forerun.workloads.graph import Graph
 from forerun.workloads.settings import Target
 
+Rows = Mapping[Dataset, Sequence[Measurement]]
 _Example = TypeVar("_Example")
 _GRAPHS_PER_JOB = 50
 _JOBS_WORTH_WORKERS = 8
+# Their names rebuild them. Any other name could make training run a stranger's file.
+_NEED_NO_GRAPH = ("kernel:", "nas:")
 
 
-@dataclass(frozen=True)
-class Example:
-    row: Measurement
-    problem: Problem
+def rows_of(recipe: Recipe) -> Rows:
+    """Those with any of the recipe's costs, in order of sample id."""
+    matches = cache(lambda text, patterns: any(fnmatchcase(text, pattern) for pattern in patterns))
 
-    @property
-    def latency_s(self) -> float:
-        return self.row.costs["latency_ms"] / 1e3
+    def teaches(row: Measurement) -> bool:
+        return (
+            row.is_usable
+            and not row.costs.keys().isdisjoint(recipe.costs)
+            # A Triton kernel's graph is that of the library's product, which runs at another speed.
+            and not row.model.startswith("kernel:triton")
+            and matches(row.device, recipe.devices or ("*",))
+            and matches(row.run, recipe.runs or ("*",))
+            and not matches(row.group, recipe.leave_out)
+        )
 
-
-def rows_of(
-    datasets: Sequence[str], leave_out: Sequence[str], teaches: Callable[[Measurement], bool], cost: str
-) -> dict[Dataset, list[Measurement]]:
     found = {
-        dataset: [r for r in dataset.rows() if teaches(r) and not any(fnmatchcase(r.group, p) for p in leave_out)]
-        for dataset in map(Dataset.find, datasets)
+        dataset: sorted(filter(teaches, dataset.stream()), key=lambda row: row.sample_id)
+        for dataset in map(Dataset.find, recipe.datasets)
     }
-    if not any(found.values()):
-        raise ForerunError(f"No usable row of {', '.join(datasets)} has {cost}. Name other datasets in the recipe.")
+    if missing := [c for c in recipe.costs if not any(c in row.costs for rows in found.values() for row in rows)]:
+        among = " among the recipe's devices and runs" * bool(recipe.devices or recipe.runs)
+        raise ForerunError(
+            f"No usable row of {', '.join(recipe.datasets)} has {one_of(missing)}{among}. Change the recipe."
+        )
+    if recipe.split == "random":
+        return {dataset: [replace(row, group=row.sample_id) for row in rows] for dataset, rows in found.items()}
     return found
 
 
-def load_examples(dataset: Dataset, rows: Sequence[Measurement], progress: Progress) -> list[Example]:
-    return map_cases(_latency_example, dataset, rows, progress)
+def only(rows: Rows, keeps: Callable[[Measurement], bool]) -> Rows:
+    return {dataset: list(filter(keeps, found)) for dataset, found in rows.items()}
 
 
-def _latency_example(row: Measurement, case: Case) -> Example:
-    return Example(row, case.problem(case.device))
+def each_row(rows: Rows) -> Iterator[Measurement]:
+    return (row for found in rows.values() for row in found)
 
 
-def map_cases(
-    make: Callable[[Measurement, Case], _Example], dataset: Dataset, rows: Sequence[Measurement], progress: Progress
-) -> list[_Example]:
+def map_cases(make: Callable[[Measurement, Case], _Example], rows: Rows, progress: Progress) -> Iterator[_Example]:
     """Graphs are too large to keep, so `make` takes what it needs of each. Workers have to be able to import it."""
-    by_graph = defaultdict(list)
-    for row in rows:
-        by_graph[row.graph_hash or row.sample_id].append(row)
-    groups = list(by_graph.values())
-    jobs = [groups[start : start + _GRAPHS_PER_JOB] for start in range(0, len(groups), _GRAPHS_PER_JOB)]
-    examples = []
-    loaded = map_in_workers(partial(_load, make, dataset.folder), jobs, len(jobs) > _JOBS_WORTH_WORKERS)
-    for done, batch in enumerate(loaded, 1):
+    jobs = []
+    for dataset, found in rows.items():
+        by_graph = defaultdict(list)
+        for row in found:
+            by_graph[row.graph_hash or row.model].append(row)
+        groups = list(by_graph.values())
+        jobs += [(dataset.folder, groups[at : at + _GRAPHS_PER_JOB]) for at in range(0, len(groups), _GRAPHS_PER_JOB)]
+    for done, batch in enumerate(map_in_workers(partial(_load, make), jobs, len(jobs) > _JOBS_WORTH_WORKERS), 1):
         progress("Reading graphs", done, len(jobs))
-        examples += batch
-    return examples
+        yield from batch
+
+
+_source_of = lru_cache(maxsize=1)(source_of)  # so that a model is built once for all of its rows
 
 
 def graph_of(dataset: Dataset, row: Measurement) -> Graph:
     if row.graph_hash:
         return dataset.graph(row.graph_hash)
-    if not row.model.startswith("kernel:"):  # any other name could make this run a stranger's file
+    if not row.model.startswith(_NEED_NO_GRAPH):
         raise ForerunError(f"{dataset.folder} has no graph for {row.model}. Collect or import it again.")
-    device = dataset.device_of(row)
-    return source_of(row.model).capture(
-        row.settings, Target.of(device.kind, device.capability, str(row.settings.stack))
-    )
+    return graph_for(_source_of(row.model), row.settings, _target(dataset.device_of(row), row), lambda _: None)
 
 
-def _load(
-    make: Callable[[Measurement, Case], _Example], folder: Path, groups: list[list[Measurement]]
-) -> list[_Example]:
-    examples, dataset = [], Dataset(folder)
-    for rows in groups:
-        case = Case(graph_of(dataset, rows[0]), dataset.device_of(rows[0]), rows[0].settings)
-        examples += [make(row, case.moved(dataset.device_of(row), row.settings)) for row in rows]
+def _target(device: Device, row: Measurement) -> Target:
+    return Target.of(device.kind, device.capability, str(row.settings.stack))
+
+
+def _load(make: Callable[[Measurement, Case], _Example], job: tuple[Path, list[list[Measurement]]]) -> list[_Example]:
+    examples, dataset = [], Dataset(job[0])
+    for rows in job[1]:
+        cases: dict[object, Case] = {}
+        for row in rows:
+            device = dataset.device_of(row)
+            if (key := row.graph_hash or (row.settings.for_capture(), _target(device, row))) not in cases:
+                cases[key] = Case(graph_of(dataset, row), device, row.settings)
+            examples.append(make(row, cases[key].moved(device, row.settings)))
     return examples

@@ -11,15 +11,16 @@ from forerun.models.memory.footprint import FEATURES, KINDS, Footprint
 from forerun.models.memory.platform import usable_bytes
 from forerun.models.memory.predictor import MemoryPredictor, reserved_span
 from forerun.train.boosting import fit_correction
+from forerun.train.examples import Rows
 from forerun.train.recipe import Recipe
+from forerun.train.splits import Split
 from forerun.train.tabular import Sample, card_of, load_samples
 
-_COSTS = ("memory_bytes",)
 _Contexts = dict[str, dict[str, dict[str, int]]]  # by device, stack and kind of step
 
 
-def train_memory(recipe: Recipe, progress: Progress) -> MemoryPredictor:
-    samples, split = load_samples(recipe, _COSTS, Footprint.of, progress)
+def train_memory(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> MemoryPredictor:
+    samples = load_samples(rows, Footprint.of, progress)
     contexts = fit_contexts(samples)
     corrections, left_out = {}, []
     for done, kind in enumerate(KINDS):
@@ -34,11 +35,11 @@ def train_memory(recipe: Recipe, progress: Progress) -> MemoryPredictor:
         card_bytes = np.array([usable_bytes(sample.device) for sample in of_kind])
         targets = (measured_bytes - np.minimum(replayed_bytes + context_bytes, card_bytes)) / scale_bytes
         features = np.array([sample.summary.features for sample in of_kind])
-        corrections[kind], offsets = fit_correction(features, targets, folds, recipe.trees, recipe.seed)
+        corrections[kind], offsets = fit_correction(features, targets, folds, recipe.options, recipe.seed)
         for sample, offset, context, limit in zip(of_kind, offsets, context_bytes, card_bytes, strict=True):
             if offset:
                 left_out.append((sample, min(limit, context + reserved_span(sample.summary, offset).value)))
-    card = card_of(recipe, samples, split, _COSTS, FEATURES, left_out)
+    card = card_of(recipe, samples, split, FEATURES, left_out)
     return MemoryPredictor(replace(card, terms=tuple(corrections), fitted={"context_bytes": contexts}), corrections)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.devices import Device
 from forerun.models.calibration import TRAITS, Adjustable, doubt_of
 
 _Floats = NDArray[np.float64]
@@ -25,9 +26,9 @@ class Prior(NamedTuple):
         return np.array([self.host**2, self.device**2, *[(self.trait * trait_scale) ** 2] * (len(TRAITS) - 2)])
 
 
-def prior_of(device_kind: str, has_data_sheet: bool) -> Prior:
-    noise = 0.06 if device_kind == "gpu" else 0.14  # about the shipped predictor's errors on devices that it knows
-    return Prior(0.7, 0.7, 0.09, noise) if has_data_sheet else Prior(2.0, 4.0, 0.15, noise)
+def prior_of(device: Device) -> Prior:
+    noise = 0.06 if device.kind == "gpu" else 0.14  # about the shipped predictor's errors on devices that it knows
+    return Prior(0.7, 0.7, 0.09, noise) if device.has_data_sheet else Prior(2.0, 4.0, 0.15, noise)
 
 
 # The rows choose among multiples of the trait's and the noise's size. Ten say little, so the usual ones are favoured.

@@ -1,37 +1,30 @@
 """A recipe: all that is needed to rebuild a predictor."""
 
 import tomllib
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from forerun._paths import content
 from forerun._toml import read_toml_text
+from forerun.data.measurement import COSTS
 from forerun.errors import ForerunError, did_you_mean, one_of
-from forerun.train.boosting import Boosting
-from forerun.train.fit import Hyperparameters
+from forerun.models import utilisation
+from forerun.models.costs import LATENCY
+from forerun.train.fitters import TABLES, family_named
+from forerun.train.options import Range
 
-FAMILY_TABLES = {"mlp": "network", "memory": "trees", "utilisation": "trees"}  # where its options are
+SPLITS = ("grouped", "random")
+FIXED_COSTS = {"memory": ("memory_bytes",), "utilisation": utilisation.COSTS}
 _MAX_BYTES = 2**16
-_LIST_EXAMPLES = {"datasets": '["timm"]', "leave_out": '["resnet"]'}
-_RANGES = {
-    "seed": (0, 2**32),
-    "folds": (2, 20),
-    "test_share": (0.01, 0.9),
-    "width": (1, 2048),
-    "steps": (100, 10**6),
-    "rows_per_step": (1, 1024),
-    "learning_rate": (1e-6, 1),
-    "term_dropout": (0, 1),
-    "cpu_weight": (0.01, 100),
-    "compiled_weight": (0.01, 100),
-    "count": (1, 5000),
-    "depth": (1, 10),
-    "shrinkage": (1e-4, 1),
-    "rows_per_leaf": (1, 10**6),
-    "row_share": (0.05, 1),
-    "feature_share": (0.05, 1),
+_LIST_EXAMPLES = {
+    "datasets": '["timm"]',
+    "costs": '["latency_ms"]',
+    "leave_out": '["resnet"]',
+    "devices": '["rtx*"]',
+    "runs": '["*-nchw-*"]',
 }
+_ALWAYS_WRITTEN = ("name", "family", "datasets", "seed", "test_share", "folds")
 
 
 @dataclass(frozen=True)
@@ -39,22 +32,41 @@ class Recipe:
     name: str = "mlp"
     family: str = "mlp"
     datasets: tuple[str, ...] = ("timm",)  # names, or folders
-    seed: int = 0
-    test_share: float = 0.15  # of the families; training never sees or scores them
-    folds: int = 5
-    leave_out: tuple[str, ...] = ()  # families, or patterns like "real-*", that take no part at all
-    network: Hyperparameters = field(default_factory=Hyperparameters)
-    trees: Boosting = field(default_factory=Boosting)
+    seed: Annotated[int, Range(0, 2**32 - 100)] = 0
+    test_share: Annotated[float, Range(0.01, 0.9)] = 0.15  # of the families; neither training nor tuning sees them
+    folds: Annotated[int, Range(2, 20)] = 5
+    members: Annotated[int, Range(0, 20)] = 0  # how many of the folds get one; 0 is all
+    devices_left_out: Annotated[int, Range(0, 100)] = 8  # at most, each by a further member
+    split: str = "grouped"
+    costs: tuple[str, ...] = ()  # the family's own, or latency
+    # Patterns like "real-*".
+    leave_out: tuple[str, ...] = ()  # families that take no part at all
+    devices: tuple[str, ...] = ()  # if given, only these take part
+    runs: tuple[str, ...] = ()
+    options: Any = None  # the family's; by default its defaults
+
+    def __post_init__(self) -> None:
+        family, fixed = family_named(self.family), FIXED_COSTS.get(self.family)
+        if unknown := [cost for cost in self.costs if cost not in COSTS]:
+            hint = did_you_mean(unknown[0], COSTS) or f" Choose among {', '.join(COSTS)}."
+            raise ForerunError(f"There is no cost {unknown[0]!r}.{hint}")
+        if fixed and self.costs and set(self.costs) != set(fixed):
+            raise ForerunError(f"The {self.family} family learns only {' with '.join(fixed)}. Choose another family.")
+        if self.split not in SPLITS:
+            raise ForerunError(f"There is no split {self.split!r}. Choose {one_of(SPLITS)}.")
+        object.__setattr__(self, "costs", fixed or tuple(cost for cost in COSTS if cost in (self.costs or [LATENCY])))
+        object.__setattr__(self, "options", self.options or family.options())
 
     def to_dict(self) -> dict[str, Any]:
         """For a card: with no paths, and without what plays no part."""
-        unused = set(FAMILY_TABLES.values()) - {FAMILY_TABLES[self.family]}
-        written = asdict(self) | {"datasets": [Path(name).name for name in self.datasets]}
-        return {key: value for key, value in written.items() if key not in unused and value != ()}
+        usual, written = asdict(Recipe(family=self.family)), asdict(self)
+        written |= {"datasets": [Path(name).name for name in self.datasets]}
+        options = {family_named(self.family).table: written.pop("options")}
+        return {key: value for key, value in written.items() if key in _ALWAYS_WRITTEN or value != usual[key]} | options
 
 
 def read_recipe(name_or_file: str) -> Recipe:
-    shipped = {path.stem: path for path in content("train").glob("*.toml")}
+    shipped = {path.stem: path for path in sorted(content("train").glob("*.toml"))}
     path = shipped.get(name_or_file, Path(name_or_file))
     try:
         given = tomllib.loads(read_toml_text(path, _MAX_BYTES))
@@ -64,34 +76,47 @@ def read_recipe(name_or_file: str) -> Recipe:
         ) from error
     except (ValueError, RecursionError) as error:
         raise ForerunError(f"{path} is not a valid recipe: {error}. Write it as UTF-8 TOML.") from error
-    recipe: Recipe = _filled(Recipe, given, path)
-    if (table := FAMILY_TABLES.get(recipe.family)) is None:
-        raise ForerunError(f"{path} asks for the family {recipe.family!r}. Choose {one_of(list(FAMILY_TABLES))}.")
-    for other in given.keys() & (set(FAMILY_TABLES.values()) - {table}):
-        raise ForerunError(f"{path} has a [{other}] table, but the {recipe.family} family reads [{table}]. Remove it.")
-    return recipe
+    tables = {name: given.pop(name) for name in TABLES & given.keys()}
+    values = _checked(Recipe, given, path)
+    family = family_named(name := values.get("family", Recipe.family))
+    for other in tables.keys() - {family.table}:
+        raise ForerunError(f"{path} has a [{other}] table, but the {name} family reads [{family.table}]. Remove it.")
+    if not isinstance(options := tables.get(family.table, {}), dict):
+        raise ForerunError(f"{path} sets {family.table} to {options!r}. Give a table.")
+    values.setdefault("name", path.stem)
+    return Recipe(**values, options=family.options(**_checked(family.options, options, path)))
 
 
-def _filled(record: Any, given: dict[str, Any], path: Path) -> Any:
-    types = {item.name: item.type for item in fields(record)}
-    values = {}
+def ranges_of(record: Any) -> dict[str, tuple[Any, Range | None]]:
+    """Each field's type, and its range if it has one."""
+    hints = get_type_hints(record, include_extras=True)
+    return {
+        item.name: get_args(hint)[:2] if get_origin(hint := hints[item.name]) is Annotated else (hint, None)
+        for item in fields(record)
+    }
+
+
+def _checked(record: Any, given: dict[str, Any], path: Path) -> dict[str, Any]:
+    known, values = ranges_of(record), {}
     for key, value in given.items():
-        if key not in types:
-            hint = did_you_mean(key, types) or f" The keys are {', '.join(types)}."
+        if key not in known:
+            hint = did_you_mean(key, known) or f" The keys are {', '.join(known) or 'none'}."
             raise ForerunError(f"{path} has the unknown key {key!r}.{hint}")
-        low, high = _RANGES.get(key, (0, 100))
-        if is_dataclass(table := types[key]) and isinstance(value, dict):
-            value = _filled(table, value, path)
-        elif types[key] in (int, float):
-            if type(value) not in (int, types[key]) or not low <= value <= high:
-                kind = "a whole number" if types[key] is int else "a number"
-                raise ForerunError(f"{path} sets {key} to {value!r}. Give {kind} from {low} to {high}.")
-        elif example := _LIST_EXAMPLES.get(key):
+        kind, limits = known[key]
+        if limits:
+            is_within = type(value) in (int, kind) and limits.low <= value <= limits.high
+            if not is_within or (kind is int and value % limits.multiple):
+                wanted = "a number" if kind is float else "a whole number"
+                wanted = f"a multiple of {limits.multiple}" if limits.multiple > 1 else wanted
+                raise ForerunError(f"{path} sets {key} to {value!r}. Give {wanted} from {limits.low} to {limits.high}.")
+        elif record is Recipe and (example := _LIST_EXAMPLES.get(key)):
             is_list = isinstance(value, list) and all(isinstance(name, str) for name in value)
             if not is_list or (key == "datasets" and not value):
                 raise ForerunError(f"{path} sets {key} to {value!r}. Give a list, like {example}.")
             value = tuple(value)
-        elif type(value) is not types[key]:
-            raise ForerunError(f"{path} sets {key} to {value!r}. Give {'text' if types[key] is str else 'a table'}.")
+        elif type(value) is not kind and (type(value), kind) != (int, float):
+            raise ForerunError(
+                f"{path} sets {key} to {value!r}. Give {'text' if kind is str else f'a {kind.__name__}'}."
+            )
         values[key] = value
-    return record(**values)
+    return values

@@ -32,11 +32,9 @@ def errors_of(measured_over_predicted: Sequence[float]) -> Errors:
     return Errors(len(ratios), round(float(mape_percent), 2), round(min(1.0, low), 4), round(max(1.0, high), 4))
 
 
-def provenance(
-    recipe: Recipe, rows: Iterable[Measurement], costs: Sequence[str], test_groups: Collection[str]
-) -> dict[str, Any]:
+def provenance(recipe: Recipe, rows: Iterable[Measurement], test_groups: Collection[str]) -> dict[str, Any]:
     rows, sources = sorted(rows, key=lambda row: row.sample_id), public_sources()
-    labels = json.dumps([(row.sample_id, *(row.costs.get(cost) for cost in costs)) for row in rows])
+    labels = json.dumps([(row.sample_id, *(row.costs.get(cost) for cost in recipe.costs)) for row in rows])
     return {
         "sources": [
             {"name": name}

@@ -7,6 +7,7 @@ from forerun._progress import Progress, silent
 from forerun.data.dataset import Dataset
 from forerun.data.importers.fms import import_fms
 from forerun.data.importers.gpumemnet import import_gpumemnet
+from forerun.data.importers.help import import_help
 from forerun.data.importers.timm import import_timm
 from forerun.data.sources import find_source
 from forerun.errors import ForerunError
@@ -15,6 +16,7 @@ from forerun.workloads.cache import library_versions
 _IMPORTERS: dict[str, Callable[[Path, Dataset, Progress], int]] = {
     "fms-acceleration": import_fms,
     "gpumemnet": import_gpumemnet,
+    "help": import_help,
     "timm": import_timm,
 }
 

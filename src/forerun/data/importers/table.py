@@ -1,7 +1,5 @@
 """A user's own measurements: a table of questions, with cost columns."""
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun._progress import Progress
-from forerun.data.dataset import Dataset
+from forerun.data.dataset import Dataset, machine_id_of
+from forerun.data.ids import short_digest
 from forerun.data.importers.rebuild import Line, add_rebuilt
 from forerun.data.measurement import WHOLE_COSTS, Measurement, Rebuild, Status
 from forerun.data.questions import Question, read_question_table
 from forerun.data.tables import Row, Table
 from forerun.data.units import SHARES, CostColumn, cost_columns
-from forerun.devices import Device, catalogue
+from forerun.devices import Device
 from forerun.errors import ForerunError, one_of
 
 # From a cell of the device column to the device, and to its stack where the row names none.
@@ -59,8 +58,8 @@ def read_measurements(path: str | os.PathLike[str], defaults: Mapping[str, Any],
 
 def import_table(found: Measurements, dataset: Dataset, progress: Progress) -> tuple[int, list[str]]:
     """Store the rows with their graphs. Return how many were new, and a note on each that cannot be used."""
-    for device in found.devices - set(catalogue()):
-        dataset.add_machine({"id": _digest(device.to_dict()), "device": device.to_dict()})
+    for device in found.devices:
+        dataset.add_device(device)
     failed: list[Measurement] = []  # not stored, so that they are tried again
     added = add_rebuilt(map(Line, found.rows.values()), dataset, progress, failed.append)
     outcomes, notes = {row.sample_id: row for row in chain(failed, dataset.stream())}, []
@@ -83,7 +82,7 @@ def _measurement(
     device, stack = locate(question.device)
     row = Measurement(
         source=source,
-        run=_digest(costs),  # so that new readings of an old question are added
+        run=short_digest(costs),  # so that new readings of an old question are added
         model=question.model,
         device=device.name,
         settings=replace(question.settings, stack=question.settings.stack or stack),
@@ -92,7 +91,7 @@ def _measurement(
         costs=costs,
         group=str(line.cells.get("group", "")),
         rebuild=rebuild,
-        machine="" if device in catalogue() else _digest(device.to_dict()),
+        machine=machine_id_of(device),
     )
     if "sample_id" in line.cells:  # Forerun's own export: it stays the same row
         row = replace(row, **{name: str(line.cells.get(name, "")) for name in ("source", "run", "note")})  # type: ignore[arg-type]
@@ -123,7 +122,3 @@ def _cost(table: Table, line: Row, column: CostColumn) -> float:
     if value >= _LARGEST_COST:
         raise ForerunError(f"column {column.name}: {given:g} is too large. Check the heading's unit.")
     return value
-
-
-def _digest(record: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:12]

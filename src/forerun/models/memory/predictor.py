@@ -44,6 +44,8 @@ class MemoryPredictor:
     card: Card
     corrections: Mapping[str, Correction]  # by kind of step, for those that the data had
 
+    costs = ("memory_bytes",)
+
     def room(self, case: Case) -> Room | None:
         if case.device.memory_gib is None:
             return None

@@ -92,7 +92,7 @@ def _bench201(codes: Sequence[int]) -> nn.Module:
 
 
 class _Shuffle(nn.Module):
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
+    def forward(self, image: torch.Tensor) -> Any:
         return image.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 

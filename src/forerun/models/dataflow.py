@@ -1,0 +1,26 @@
+"""Which launch reads which one's result."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.models.kernels import Schedule
+from forerun.workloads.graph import Graph
+
+_MOST_SOURCES = 8  # an optimiser's kernel reads hundreds of tensors
+
+
+def edges_of(graph: Graph, launches: Schedule) -> NDArray[np.int32]:
+    """Two rows: the launch that wrote, and the one that reads. Views and fused operators pass an edge on."""
+    starts = np.searchsorted(launches.op_of, np.arange(len(graph.ops) + 1)).tolist()
+    storage_of = [tensor.storage for tensor in graph.tensors]
+    writers: dict[int, list[int]] = {}
+    edges: list[tuple[int, int]] = []
+    for op, start, stop in zip(graph.ops, starts, starts[1:], strict=False):
+        sources = sorted({launch for index in op.inputs for launch in writers.get(storage_of[index], ())})
+        sources = sources[-_MOST_SOURCES:]
+        for launch in range(start, stop):
+            edges += [(source, launch) for source in sources]
+            sources = [launch]
+        for index in op.outputs:
+            writers[storage_of[index]] = sources
+    return np.array(edges, np.int32).reshape(-1, 2).T

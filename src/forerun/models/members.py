@@ -1,0 +1,83 @@
+"""An ensemble as named arrays, and back."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data.measurement import COSTS
+from forerun.models.card import Card
+from forerun.models.correctors import log_factors_of
+from forerun.models.costs import HOST, LATENCY
+from forerun.models.domain import Domain
+from forerun.models.ensemble import Ensemble, Member
+from forerun.models.features import FAMILIES
+from forerun.models.inputs import Encoding
+from forerun.models.network import FEATURES
+from forerun.models.prior import TERMS
+from forerun.models.problem import Problem
+from forerun.models.scales import Scales
+from forerun.workloads.graph import Step
+
+_Arrays = Mapping[str, NDArray[Any]]
+_DOMAIN = tuple(f"domain_{field.name}" for field in fields(Domain))
+
+
+def member_arrays(member: Member) -> dict[str, NDArray[Any]]:
+    return {**member.weights, **dict(zip(_DOMAIN, vars(member.domain).values(), strict=True))}
+
+
+def member_of(arrays: _Arrays) -> Member:
+    weights = {name: array for name, array in arrays.items() if name not in _DOMAIN}
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise ValueError("a weight is not a number")
+    return Member(weights, Domain(*(arrays[name] for name in _DOMAIN)))
+
+
+def arrays_of(ensemble: Ensemble) -> dict[str, NDArray[Any]]:
+    numbered = enumerate(map(member_arrays, ensemble.members))
+    return {f"{number}/{name}": array for number, arrays in numbered for name, array in arrays.items()}
+
+
+def fitted_of(encoding: Encoding) -> dict[str, Any]:
+    """For a card."""
+    return {"outputs": list(encoding.outputs), "scales": encoding.scales.factors}
+
+
+def ensemble_of(card: Card, arrays: _Arrays) -> Ensemble:
+    by_member: dict[int, dict[str, NDArray[Any]]] = defaultdict(dict)
+    for key, array in arrays.items():
+        number, slash, name = key.partition("/")
+        # Before format 3, each array was a stack of all members'.
+        for place, part in [(int(number), array)] if slash else enumerate(array):
+            by_member[place][name or key] = part
+    outputs, log_factors = tuple(card.fitted.get("outputs", [LATENCY])), log_factors_of(card.family)
+    if not log_factors or card.features != (*FAMILIES, *FEATURES) or not set(outputs) <= {*COSTS, HOST}:
+        raise ValueError("the weights do not fit the card")
+    encoding = Encoding(card.terms, outputs, Scales(card.devices, dict(card.fitted.get("scales", {}))))
+    ensemble = Ensemble(log_factors, tuple(member_of(by_member[place]) for place in sorted(by_member)), encoding)
+    # Trying it finds arrays of the wrong shape, whatever the family.
+    if not np.isfinite([ensemble.corrected(_trial(card)).value(cost) for cost in encoding.costs]).all():
+        raise ValueError("the weights give no number")
+    return ensemble
+
+
+def _trial(card: Card) -> Problem:
+    regime, ones = card.regimes[0], np.ones(1)
+    return Problem(
+        family=np.zeros(1, np.intp),
+        features=np.zeros((1, len(FEATURES)), np.float32),
+        roofline_s=np.ones((1, len(TERMS))),
+        flops=ones,
+        kernel_of=np.zeros(1, np.intp),
+        host_s=ones,
+        waits=np.zeros(1, np.bool_),
+        device=card.devices[regime.device],
+        stack=regime.stack,
+        runtime=regime.runtime,
+        step=Step(regime.mode, regime.precision, 1, 1, 1, 1),
+        replayed_bytes=(1, 1, 1),
+    )

@@ -1,0 +1,49 @@
+"""Fits the `gnn` and `transformer` families."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from forerun.models.correctors.deep import Network
+from forerun.models.features import FAMILIES
+from forerun.models.inputs import WIDTH
+from forerun.train.checkpoint import Arrays
+from forerun.train.fitters.descent import Output, descend, torch_device
+from forerun.train.options import DeepOptions
+from forerun.train.task import Sample, Task, without_some_terms
+
+
+def fit_gnn(task: Task) -> Arrays:
+    from forerun.models.correctors.gnn import GraphNetwork
+
+    return _fit(GraphNetwork, task)
+
+
+def fit_transformer(task: Task) -> Arrays:
+    from forerun.models.correctors.transformer import SequenceNetwork
+
+    return _fit(SequenceNetwork, task)
+
+
+def _fit(kind: type[Network], task: Task) -> Arrays:
+    options: DeepOptions = task.options
+    terms, device = len(task.training[0].inputs.terms), torch_device()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(task.seed)
+        network = kind(WIDTH + terms, options.width, options.layers, len(task.outputs)).to(device)
+
+    def forward(batch: Sequence[Sample], random: np.random.Generator | None) -> Output:
+        steps = [sample.inputs for sample in batch]
+        if random:
+            features = without_some_terms([step.features for step in steps], terms, options.term_dropout, random)
+            noise = random.standard_normal((len(features), WIDTH - len(FAMILIES)), np.float32)
+            features[:, len(FAMILIES) : WIDTH] += options.feature_noise * noise
+        else:
+            features = np.concatenate([step.features for step in steps])
+        logs = network(torch.as_tensor(features, device=device), steps)
+        return Output(
+            logs.exp(), options.pull_to_prior * logs.square().sum(1), [np.arange(len(s.trust)) for s in steps]
+        )
+
+    return descend(task, dict(network.named_parameters()), forward)

@@ -1,0 +1,115 @@
+"""Gradient descent for the three kinds of network: on CUDA if there is one, with early stopping and checkpoints."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from forerun.train.checkpoint import Arrays, under_prefix, with_prefix
+from forerun.train.options import Descent
+from forerun.train.task import Sample, Task, by_cost
+
+_CHECKS = 20
+_VALIDATION_ROWS = 256
+_WARM_UP_SHARE, _COOL_DOWN_SHARE = 0.05, 0.15
+_HUBER_WIDTH = 0.02
+
+
+class Output(NamedTuple):
+    factors: torch.Tensor  # by kernel and output, for the whole batch
+    strain: torch.Tensor  # by kernel: the penalty on its corrections
+    kernels: Sequence[Any]  # of each sample: those that `factors` covers
+
+
+Weights = dict[str, torch.Tensor]
+# With no generator there is neither noise nor dropout.
+Forward = Callable[[Sequence[Sample], np.random.Generator | None], Output]
+
+
+def torch_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def descend(task: Task, weights: Weights, forward: Forward) -> Arrays:
+    """Return the weights that did best on the validation rows."""
+    options: Descent = task.options
+    optimizer = torch.optim.AdamW(weights.values(), weight_decay=options.weight_decay, betas=(0.9, 0.98), fused=True)
+    checkpoint, validation = task.checkpoint, list(task.validation.some(_VALIDATION_ROWS))
+    step, best = _resumed(checkpoint.load(), weights, optimizer)
+    chances = task.training.importance(options.cpu_weight, options.compiled_weight).cumsum()
+    cooling_from = int(options.steps * (1 - _COOL_DOWN_SHARE))
+    while step < options.steps:
+        random = np.random.default_rng([task.seed, step])  # so that a resumed run draws the same rows
+        drawn = np.searchsorted(chances, random.random(options.rows_per_step) * chances[-1])
+        optimizer.param_groups[0]["lr"] = options.learning_rate * _schedule(step / options.steps)
+        optimizer.zero_grad()
+        _loss([task.training[place] for place in drawn], forward, random).backward()
+        torch.nn.utils.clip_grad_norm_(list(weights.values()), 1.0)
+        optimizer.step()
+        if (step := step + 1) % max(1, options.steps // (5 * _CHECKS)) == 0:
+            checkpoint.report(step / options.steps)
+        if step % (options.steps // _CHECKS) and step < options.steps:
+            continue
+        if checkpoint.is_best(_error(validation, forward)) or not options.patience:
+            best = _as_arrays(weights)
+        elif checkpoint.checks_since_best >= options.patience:
+            step = max(step, cooling_from)  # the last, small steps still gain, so they are not skipped
+        moments = {
+            f"{n}/{key}": value for n, state in optimizer.state_dict()["state"].items() for key, value in state.items()
+        }
+        kept = {"now": _as_arrays(weights), "best": best, "adam": _as_arrays(moments)}
+        checkpoint.save(
+            {"step": np.array(step)} | {k: v for name in kept for k, v in with_prefix(name, kept[name]).items()}
+        )
+    return best
+
+
+def _schedule(share_done: float) -> float:
+    if share_done < _WARM_UP_SHARE:
+        return 0.04 + 0.96 * share_done / _WARM_UP_SHARE
+    return (1 + math.cos(math.pi * (share_done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE))) / 2
+
+
+def _as_arrays(tensors: Weights) -> Arrays:
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in tensors.items()}
+
+
+def _resumed(stored: Arrays, weights: Weights, optimizer: torch.optim.Optimizer) -> tuple[int, Arrays]:
+    if not stored:
+        return 0, _as_arrays(weights)
+    for name, array in under_prefix("now", stored).items():
+        weights[name].detach().copy_(torch.tensor(array))
+    moments = (under_prefix(f"adam/{number}", stored) for number in range(len(weights)))
+    state = {n: {key: torch.tensor(array) for key, array in found.items()} for n, found in enumerate(moments) if found}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return int(stored["step"]), under_prefix("best", stored)
+
+
+def _log_errors(batch: Sequence[Sample], output: Output) -> torch.Tensor:
+    """By sample and cost; 0 where there is no label."""
+    factors, sizes = output.factors, [len(kernels) for kernels in output.kernels]
+    parts = zip(batch, np.split(factors.detach().cpu().numpy(), np.cumsum(sizes)[:-1]), output.kernels, strict=True)
+    weights, rests = zip(*(sample.linearised(part, kernels) for sample, part, kernels in parts), strict=True)
+    rest = factors.new_tensor(np.array(rests))
+    row_of = torch.as_tensor(np.arange(len(batch)).repeat(sizes), device=factors.device)
+    return rest.index_add(
+        0, row_of, by_cost(factors * factors.new_tensor(np.concatenate(weights)), rest.shape[1])
+    ).log()
+
+
+def _loss(batch: Sequence[Sample], forward: Forward, random: np.random.Generator) -> torch.Tensor:
+    output = forward(batch, random)
+    errors, strain = _log_errors(batch, output), output.strain
+    error = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=_HUBER_WIDTH, reduction="sum")
+    shares = np.concatenate([s.inputs.shares[kernels] for s, kernels in zip(batch, output.kernels, strict=True)])
+    return (error + strain @ strain.new_tensor(shares) / 2) / len(batch) + strain.mean() / 2
+
+
+def _error(validation: Sequence[Sample], forward: Forward) -> float:
+    """The mean size of the log errors."""
+    with torch.no_grad():
+        batches = (validation[start : start + 32] for start in range(0, len(validation), 32))
+        total = sum(float(_log_errors(batch, forward(batch, None)).abs().sum()) for batch in batches)
+    return total / sum(np.isfinite(sample.measured).sum() for sample in validation) if validation else math.nan

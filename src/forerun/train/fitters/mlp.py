@@ -1,0 +1,53 @@
+"""Fits the `mlp` family."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from forerun.models import network
+from forerun.models.features import FAMILIES
+from forerun.models.prior import TERMS
+from forerun.train.checkpoint import Arrays
+from forerun.train.fitters.descent import Output, descend, torch_device
+from forerun.train.options import MlpOptions
+from forerun.train.task import Sample, Task
+
+_NOISE_ROWS = 50_000  # drawn once and reused, to save time
+_ROOFLINE_TERMS = ("matrix", "memory")
+
+
+def fit(task: Task) -> Arrays:
+    options: MlpOptions = task.options
+    start, device = np.random.default_rng(task.seed), torch_device()
+    shapes = network.weight_shapes(options.width, len(task.training[0].inputs.terms), len(task.outputs))
+    weights = {n: torch.tensor(_initial(n, s, start), device=device, requires_grad=True) for n, s in shapes.items()}
+    noise = start.standard_normal((_NOISE_ROWS, len(network.FEATURES)), np.float32) * options.feature_noise
+    tensor = weights["input"].new_tensor
+    pulls = tensor([options.pull_to_roofline if term in _ROOFLINE_TERMS else options.pull_to_prior for term in TERMS])
+
+    def forward(batch: Sequence[Sample], random: np.random.Generator | None) -> Output:
+        kernels, steps = [sample.telling for sample in batch], [sample.inputs for sample in batch]
+        features = np.concatenate([s.kernel_features[k] for s, k in zip(steps, kernels, strict=True)])
+        trust = np.concatenate([s.trust[k] for s, k in zip(steps, kernels, strict=True)])
+        limits = np.concatenate(
+            [s.problem.roofline_s[k] / s.prior_s[k, None] for s, k in zip(steps, kernels, strict=True)]
+        )
+        terms = np.stack([step.terms for step in steps])
+        if random:
+            features[:, len(FAMILIES) :] += noise[random.integers(len(noise), size=len(features))]
+            terms *= random.random(terms.shape) >= options.term_dropout
+        logs = network.log_corrections(
+            torch, weights, tensor(features), tensor(terms.repeat(list(map(len, kernels)), 0))
+        )
+        factors = network.kernel_time(tensor(limits)[:, None] * (logs * tensor(trust)[:, None, None]).exp())
+        return Output(factors, (logs.square() @ pulls).sum(1), kernels)
+
+    return descend(task, weights, forward)
+
+
+def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[np.float32]:
+    """The output starts at zero, so training starts from the prior."""
+    scale = shape[0] ** -0.5 if name in ("input", "hidden") else 0.0
+    return (random.standard_normal(shape) * scale).astype(np.float32)

@@ -1,0 +1,104 @@
+"""What a recipe may set for each family. A field's type gives its limits, and where tuning searches."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    search: tuple[float, float] | None = None  # on a log scale, unless it starts at 0
+    multiple: int = 1
+
+
+_Width = Annotated[int, Range(4, 2048, (16, 128), multiple=4)]
+_Steps = Annotated[int, Range(100, 10**6)]
+_RowsPerStep = Annotated[int, Range(1, 1024)]
+_LearningRate = Annotated[float, Range(1e-6, 1, (5e-4, 2e-2))]
+_Penalty = Annotated[float, Range(0, 100, (3e-3, 0.3))]
+_Noise = Annotated[float, Range(0, 100, (0, 0.3))]
+_Dropout = Annotated[float, Range(0, 1)]
+_Weight = Annotated[float, Range(0.01, 100)]
+_Patience = Annotated[int, Range(0, 100)]  # checks with no gain before it stops early; 0 never stops
+_Count = Annotated[int, Range(1, 5000)]
+_Depth = Annotated[int, Range(1, 10, (3, 9))]
+_Shrinkage = Annotated[float, Range(1e-4, 1, (0.02, 0.4))]
+_Share = Annotated[float, Range(0.05, 1, (0.2, 1))]
+
+
+@dataclass(frozen=True)
+class Descent:
+    """What the three kinds of network share."""
+
+    width: _Width = 96
+    steps: _Steps = 5000
+    rows_per_step: _RowsPerStep = 32
+    learning_rate: _LearningRate = 0.004
+    weight_decay: _Penalty = 0.05
+    # Sums can be matched by many wrong splits between kernels. This favours the split that physics gives.
+    pull_to_prior: _Penalty = 0.05
+    feature_noise: _Noise = 0.1
+    term_dropout: _Dropout = 0.1  # share of rows seen with no device term, as a new device will be
+    cpu_weight: _Weight = 0.2
+    compiled_weight: _Weight = 0.4
+    patience: _Patience = 6
+
+
+@dataclass(frozen=True)
+class MlpOptions(Descent):
+    width: Annotated[int, Range(1, 2048, (32, 192))] = 96
+    pull_to_roofline: _Penalty = 0.05  # on the arithmetic and bandwidth terms, in place of `pull_to_prior`
+
+
+@dataclass(frozen=True)
+class DeepOptions(Descent):
+    width: _Width = 48
+    steps: _Steps = 3000
+    rows_per_step: _RowsPerStep = 16
+    pull_to_prior: _Penalty = 0.02
+    layers: Annotated[int, Range(1, 12, (1, 3))] = 2
+
+
+@dataclass(frozen=True)
+class TreeOptions:
+    count: _Count = 300
+    depth: _Depth = 7
+    shrinkage: _Shrinkage = 0.15
+    rows_per_leaf: Annotated[float, Range(0, 10**6, (0.1, 10))] = 1.0  # each kernel counts by its share of a row
+    row_share: _Share = 0.7
+    feature_share: _Share = 0.4
+    pull_to_prior: _Penalty = 0.02
+    term_dropout: _Dropout = 0.1
+    cpu_weight: _Weight = 0.2
+    compiled_weight: _Weight = 0.4
+    patience: _Patience = 3
+
+
+@dataclass(frozen=True)
+class ForestOptions:
+    count: _Count = 60
+    depth: _Depth = 9
+    rows_per_leaf: Annotated[int, Range(1, 10**6, (1, 20))] = 2
+    feature_share: _Share = 0.3
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    pull_to_prior: _Penalty = 0.02
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class Boosting:
+    """Of the `memory` and `utilisation` families."""
+
+    count: _Count = 300
+    depth: Annotated[int, Range(1, 10)] = 4
+    shrinkage: Annotated[float, Range(1e-4, 1)] = 0.06
+    rows_per_leaf: Annotated[int, Range(1, 10**6)] = 15
+    row_share: Annotated[float, Range(0.05, 1)] = 0.7
+    feature_share: Annotated[float, Range(0.05, 1)] = 0.4

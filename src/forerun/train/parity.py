@@ -1,0 +1,74 @@
+"""Predicted against measured, on the test split."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forerun._paths import write_atomically
+from forerun._text import printable
+from forerun.errors import ForerunError
+from forerun.models.card import Card
+from forerun.models.costs import floor_of
+from forerun.train.scoring import OWN, Scored
+
+FILE = "parity.png"
+_COLUMNS = 3
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^Dv"
+_DEVICES_NAMED = 14
+_ROWS_WITH_INTERVALS = 60
+
+
+def save(scored: Sequence[Scored], card: Card, folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    if not card.metrics:
+        return
+    columns, rows = min(_COLUMNS, len(card.metrics)), -(-len(card.metrics) // _COLUMNS)
+    figure = Figure(figsize=(5.2 * columns, 5.2 * rows), dpi=110, layout="constrained")
+    split = card.provenance["recipe"].get("split", "grouped")
+    title = f"{card.name} ({card.family}), on {'families left out' if split == 'grouped' else 'a random split'}"
+    figure.suptitle(printable(title), parse_math=False, fontweight="bold", wrap=True)
+    devices = sorted({each.device for each in scored})
+    for number, (cost, metrics) in enumerate(card.metrics.items(), 1):
+        axes = figure.add_subplot(rows, columns, number)
+        _draw(axes, cost, [each for each in scored if each.cost == cost], devices)
+        axes.set_title(f"MAPE {metrics[OWN]['mape_percent']:.1f}% on {metrics['rows']:,} rows", loc="left")
+    figure.savefig(picture := io.BytesIO(), format="png")
+    try:
+        write_atomically(folder / FILE, picture.getvalue())
+    except OSError as error:
+        raise ForerunError(f"The predictor is saved, but {folder / FILE} is not: {error.strerror}.") from error
+
+
+def _draw(axes: Any, cost: str, scored: Sequence[Scored], devices: list[str]) -> None:
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    figures = np.array([(s.measured, s.predicted.value, s.predicted.low, s.predicted.high) for s in scored])
+    figures, label = figures.clip(floor_of(cost)), cost
+    if cost.endswith("_bytes"):
+        figures, label = figures / 2**20, cost.replace("_bytes", "_mib")
+    ends = np.array([figures[:, :2].min() / 1.3, figures[:, :2].max() * 1.3])
+    axes.fill_between(ends, ends / 1.1, ends * 1.1, color="0.88", label="within 10%")
+    axes.plot(ends, ends, color="0.5", linewidth=0.8)
+    is_few = len(scored) <= _ROWS_WITH_INTERVALS
+    for number, device in enumerate(devices):
+        measured, value, low, high = figures[[each.device == device for each in scored]].T
+        style = {"color": _COLOURS[number % len(_COLOURS)], "alpha": 0.9 if is_few else 0.45}
+        name = printable(device).replace("$", r"\$") if len(measured) and len(devices) <= _DEVICES_NAMED else None
+        marker = _MARKERS[number // len(_COLOURS) % len(_MARKERS)]
+        axes.scatter(measured, value, s=22 if is_few else 9, marker=marker, linewidths=0, label=name, **style)
+        if is_few:
+            axes.vlines(measured, low, high, linewidth=0.8, **style)
+    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, box_aspect=1)
+    axes.set(xlabel=f"measured {label}", ylabel=f"predicted {label}" + ", with its 90% interval" * is_few)
+    span = ends[1] / ends[0]
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 2, 5) if span > 6 else range(1, 10)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        axis.set_minor_formatter(NullFormatter())
+    axes.legend(loc="upper left", frameon=False, fontsize="small")

@@ -1,0 +1,47 @@
+"""Fits each device's scales."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.models.costs import HOST, LATENCY
+from forerun.models.scales import Scales
+from forerun.train.corpus import Corpus
+
+_NEAR_ENOUGH = 2  # within this of its data sheet, a device's own term does the rest, and the prior still travels
+_GRID = np.arange(-3, 6.01, 0.125)  # natural logs
+_GRID_ROWS = 300
+_PULL_TO_DATA_SHEET = 0.005
+_LEAST_WAITING_ROWS, _LEAST_WAITING_SHARE = 5, 0.2
+
+
+def fit_scales(corpus: Corpus) -> Scales:
+    factors: dict[str, dict[str, float]] = {}
+    for name, device in corpus.devices.items():
+        found = factors[name] = {}
+        for column, cost in enumerate(corpus.costs):
+            if not (rows := corpus.on_device(name) & np.isfinite(corpus.measured[:, column])).any():
+                continue
+            measured = corpus.measured[rows, column]
+            found[cost] = float(np.median(measured / corpus.prior[rows, column]))
+            if cost == LATENCY and device.kind == "gpu":
+                found |= _with_host(measured, *corpus.host_and_busy_ms[rows].T)
+            if cost == LATENCY and device.has_data_sheet and 1 / _NEAR_ENOUGH < found[cost] < _NEAR_ENOUGH:
+                found[cost] = 1.0
+    return Scales(corpus.devices, factors)
+
+
+def _with_host(
+    measured_ms: NDArray[np.float64], host_ms: NDArray[np.float64], busy_ms: NDArray[np.float64]
+) -> dict[str, float]:
+    """A step takes about the longer of the two times. Nothing is returned if too few rows waited for the host."""
+    every = slice(None, None, -(-len(measured_ms) // _GRID_ROWS))
+    host, busy = (np.log(part[every] / measured_ms[every]) + _GRID[:, None] for part in (host_ms, busy_ms))
+    misfit = np.abs(np.maximum(host[:, None], busy[None])).mean(2)
+    misfit += _PULL_TO_DATA_SHEET * np.add.outer(np.abs(_GRID), np.abs(_GRID))
+    best_host, best_busy = np.unravel_index(misfit.argmin(), misfit.shape)
+    waits = host[best_host] > busy[best_busy]
+    if waits.sum() < max(_LEAST_WAITING_ROWS, _LEAST_WAITING_SHARE * len(waits)):
+        return {}
+    return {HOST: math.exp(_GRID[best_host]), LATENCY: math.exp(_GRID[best_busy])}

@@ -1,0 +1,80 @@
+"""A predictor's answers for the test split, beside those of baselines that learned from the same rows."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun._progress import Progress
+from forerun._workers import map_in_workers
+from forerun.data.measurement import Measurement
+from forerun.models.case import Case
+from forerun.models.costs import MEMORY_COSTS, floor_of
+from forerun.models.ensemble import Ensemble
+from forerun.models.predictor import Cost, Predictor
+from forerun.train.corpus import Corpus
+from forerun.train.examples import Rows, map_cases
+from forerun.train.fitters import BASELINES, family_named
+from forerun.train.summed import Job, encoding_of, ensemble, is_worth_workers, run_job
+
+OWN = "predictor"  # beside the baselines' names
+
+
+class Scored(NamedTuple):
+    cost: str
+    device: str
+    measured: float
+    predicted: Cost
+    baselines: Mapping[str, float]
+
+    def error_percent(self, who: str) -> float:
+        predicted = self.predicted.value if who == OWN else self.baselines[who]
+        return 100 * abs(predicted - self.measured) / max(self.measured, floor_of(self.cost))
+
+
+def score(predictor: Predictor, corpus: Corpus, rows: Rows, progress: Progress) -> list[Scored]:
+    baselines: dict[str, Ensemble] = {}
+    for found in map_in_workers(partial(_baseline, corpus), BASELINES[::-1], is_worth_workers(corpus)):
+        baselines = dict([found]) | baselines
+        progress("Fitting baselines", len(baselines), len(BASELINES))
+    return [each for found in map_cases(partial(_answers, predictor, baselines), rows, progress) for each in found]
+
+
+def _baseline(corpus: Corpus, family: str) -> tuple[str, Ensemble]:
+    job, encoding = Job(family, family_named(family).options(), 0, frozenset()), encoding_of(corpus, family)
+    fitted = run_job(corpus, encoding, job)
+    assert fitted
+    return family, ensemble(job, [fitted.member], encoding)
+
+
+def _answers(predictor: Predictor, baselines: Mapping[str, Ensemble], row: Measurement, case: Case) -> list[Scored]:
+    costs, card = predictor.estimate(case).costs, predictor.card
+    problem = case.problem(card.as_trained(case.device), with_memory=not set(predictor.costs).isdisjoint(MEMORY_COSTS))
+    others = {name: baseline.corrected(problem, card.has_seen(case.device)) for name, baseline in baselines.items()}
+    return [
+        Scored(
+            cost, row.device, row.costs[cost], costs[cost], {name: each.value(cost) for name, each in others.items()}
+        )
+        for cost in predictor.costs
+        if cost in row.costs and cost in costs
+    ]
+
+
+def metrics_of(scored: Sequence[Scored]) -> dict[str, Any]:
+    """By cost, and then for the predictor and each baseline."""
+    metrics: dict[str, Any] = {}
+    for cost in dict.fromkeys(each.cost for each in scored):
+        found = [each for each in scored if each.cost == cost]
+        errors = {who: [each.error_percent(who) for each in found] for who in (OWN, *BASELINES)}
+        metrics[cost] = {"rows": len(found)} | {
+            who: {"mape_percent": _rounded(np.mean(each)), "median_percent": _rounded(np.median(each))}
+            for who, each in errors.items()
+        }
+        covered = [each.predicted.low <= each.measured <= each.predicted.high for each in found]
+        metrics[cost][OWN]["coverage_percent"] = _rounded(100 * np.mean(covered))
+    return metrics
+
+
+def _rounded(value: Any) -> float:
+    return round(float(value), 2)

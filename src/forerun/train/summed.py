@@ -1,0 +1,199 @@
+"""Trains a predictor of any general family.
+
+Each member of the ensemble leaves out one fold of families, and its errors on them set the intervals. A further
+member for a device leaves that device out too, and its errors set the intervals of devices never seen.
+"""
+
+import hashlib
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun._paths import home
+from forerun._progress import Progress
+from forerun._workers import map_in_workers
+from forerun.errors import ForerunError
+from forerun.models.card import Card, Regime, Validation
+from forerun.models.correctors import log_factors_of
+from forerun.models.costs import HOST, LATENCY, floor_of
+from forerun.models.domain import Domain
+from forerun.models.ensemble import Ensemble, Member
+from forerun.models.features import FAMILIES
+from forerun.models.inputs import Encoding
+from forerun.models.members import fitted_of, member_arrays, member_of
+from forerun.models.network import FEATURES
+from forerun.models.summed import SummedPredictor
+from forerun.train.checkpoint import Checkpoint, under_prefix, with_prefix
+from forerun.train.corpus import Corpus
+from forerun.train.fitters import family_named, fitter_of
+from forerun.train.recipe import Recipe
+from forerun.train.report import errors_of, regime_errors
+from forerun.train.scaling import fit_scales
+from forerun.train.splits import Split
+from forerun.train.task import Samples, Task
+
+_ROWS_WORTH_WORKERS = 500
+_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Job:
+    """One member, and what it must not see."""
+
+    family: str
+    options: Any
+    seed: int
+    groups: frozenset[str]
+    device: str | None = None
+    checkpoint: Checkpoint | None = None
+
+
+class Fitted(NamedTuple):
+    member: Member
+    rows: NDArray[np.intp]  # of the corpus, that it was judged on
+    ratios: NDArray[np.float64]  # measured over predicted, by row and cost
+    curve: list[float]  # its validation error at each check
+
+
+def encoding_of(corpus: Corpus, family: str) -> Encoding:
+    scales, terms = fit_scales(corpus), (*corpus.devices, *sorted({regime[1] for regime in corpus.regimes}))
+    with_host = family_named(family).scales_host or any(map(scales.knows_host, corpus.devices.values()))
+    return Encoding(terms, corpus.costs + (HOST,) * (with_host and LATENCY in corpus.costs), scales)
+
+
+def member_jobs(recipe: Recipe, split: Split) -> list[Job]:
+    folds = split.folds[: recipe.members or None]
+    return [Job(recipe.family, recipe.options, recipe.seed + number, fold) for number, fold in enumerate(folds)]
+
+
+def _device_jobs(recipe: Recipe, corpus: Corpus, members: Sequence[Job]) -> list[Job]:
+    """A device can be left out if another of its kind remains, and both have data sheets to go by."""
+    kinds = {name: device.kind for name, device in corpus.devices.items() if device.has_data_sheet}
+    names = [name for name, kind in kinds.items() if list(kinds.values()).count(kind) > 1]
+    names.sort(key=lambda name: kinds[name] != "gpu")
+    options = recipe.options
+    if hasattr(options, "steps"):
+        options = replace(options, steps=max(100, options.steps // 2))
+    return [
+        replace(members[number % len(members)], options=options, seed=recipe.seed + len(members) + number, device=name)
+        for number, name in enumerate(names[: recipe.devices_left_out])
+    ]
+
+
+def run_job(corpus: Corpus, encoding: Encoding, job: Job) -> Fitted | None:
+    """None if it leaves nothing to learn from."""
+    checkpoint = job.checkpoint or Checkpoint()
+    finished = Checkpoint(checkpoint.path and checkpoint.path.with_suffix(".done"))
+    if stored := finished.load():
+        return Fitted(member_of(under_prefix("member", stored)), stored["rows"], stored["ratios"], finished.errors)
+    in_fold, on_device = corpus.in_groups(job.groups), corpus.on_device(job.device)
+    seen, validation = np.flatnonzero(~in_fold & ~on_device), np.flatnonzero(in_fold & ~on_device)
+    if not len(seen):
+        return None
+    encoding = replace(encoding, scales=encoding.scales.without(job.device))
+    domain = Domain.of(map(corpus.problem, seen.tolist()))
+    taught, checked = (Samples(corpus, rows, encoding, domain) for rows in (seen, validation))
+    weights = fitter_of(job.family)(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint))
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate, or check the labels.")
+    member = Member({name: np.asarray(array) for name, array in weights.items()}, domain)
+
+    judged, alone = np.flatnonzero(in_fold & on_device) if job.device else validation, ensemble(job, [member], encoding)
+    answers = (alone.corrected(corpus.problem(row), not job.device) for row in judged.tolist())
+    predicted = np.array([[each.value(cost) + floor_of(cost) for cost in corpus.costs] for each in answers])
+    ratios = corpus.measured[judged] / predicted.reshape(len(judged), len(corpus.costs))
+    finished.errors = checkpoint.errors
+    finished.save(with_prefix("member", member_arrays(member)) | {"rows": judged, "ratios": ratios})
+    checkpoint.report(1)
+    return Fitted(member, judged, ratios, checkpoint.errors)
+
+
+def ensemble(job: Job, members: Sequence[Member], encoding: Encoding) -> Ensemble:
+    log_factors = log_factors_of(job.family)
+    assert log_factors
+    return Ensemble(log_factors, tuple(members), encoding)
+
+
+class Trained(NamedTuple):
+    predictor: SummedPredictor
+    curves: list[list[float]]  # of each member
+    resumed: bool
+
+
+def train_summed(recipe: Recipe, corpus: Corpus, split: Split, provenance: Any, progress: Progress) -> Trained:
+    encoding, jobs = encoding_of(corpus, recipe.family), member_jobs(recipe, split)
+    jobs += _device_jobs(recipe, corpus, jobs)
+    digest = hashlib.sha256(repr((corpus.digest, recipe.to_dict())).encode()).hexdigest()[:20]
+    resumed = any((folder := home() / "cache" / "checkpoints" / digest).glob("*.done")) or any(folder.glob("*.state"))
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    jobs = [replace(job, checkpoint=Checkpoint(folder / f"{number}.state")) for number, job in enumerate(jobs)]
+    with _progress_of(jobs, progress):
+        results = list(map_in_workers(partial(run_job, corpus, encoding), jobs, is_worth_workers(corpus)))
+    done = [(job, fitted) for job, fitted in zip(jobs, results, strict=True) if fitted]
+    first, *others = (_validation(corpus, done, column) for column in range(len(corpus.costs)))
+    card = Card(
+        name=recipe.name,
+        family=recipe.family,
+        features=(*FAMILIES, *FEATURES),
+        terms=encoding.terms,
+        devices=corpus.devices,
+        regimes=first.regimes,
+        unseen_device=first.unseen_device,
+        provenance=provenance,
+        fitted=fitted_of(encoding),
+        other_costs=dict(zip(corpus.costs[1:], others, strict=True)),
+        valid_range=corpus.valid_range,
+    )
+    members = [fitted for job, fitted in done if not job.device]
+    shutil.rmtree(folder, ignore_errors=True)
+    predictor = SummedPredictor(card, ensemble(jobs[0], [each.member for each in members], encoding))
+    return Trained(predictor, [each.curve for each in members], resumed)
+
+
+def is_worth_workers(corpus: Corpus) -> bool:
+    return len(corpus) >= _ROWS_WORTH_WORKERS
+
+
+def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int) -> Validation:
+    by_regime: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    by_kind: dict[str, list[float]] = defaultdict(list)
+    for job, fitted in done:
+        for row, ratio in zip(fitted.rows.tolist(), fitted.ratios[:, column].tolist(), strict=True):
+            if np.isfinite(ratio) and job.device:
+                by_kind[corpus.devices[job.device].kind].append(ratio)
+            elif np.isfinite(ratio):
+                by_regime[corpus.regimes[corpus.regime_of[row]]].append(ratio)
+    if not by_regime:
+        raise ForerunError(
+            f"No family that was left out has {corpus.costs[column]}, so it would have no interval. "
+            "Measure it on more families, or leave that cost out."
+        )
+    measured = {corpus.regimes[place] for place in corpus.regime_of[np.isfinite(corpus.measured[:, column])].tolist()}
+    keys: list[tuple[str, str, str, str, str]] = sorted(measured)
+    regimes = tuple(Regime(*key, regime_errors(key, by_regime)) for key in keys)
+    return Validation(regimes, {kind: errors_of(ratios) for kind, ratios in sorted(by_kind.items())})
+
+
+@contextmanager
+def _progress_of(jobs: Sequence[Job], progress: Progress) -> Iterator[None]:
+    def watch() -> None:
+        while not stop.wait(_POLL_S):
+            shares = [job.checkpoint.share_done() for job in jobs if job.checkpoint]
+            progress(f"Fitting {len(jobs)} members (%)", round(100 * sum(shares) / len(jobs)), 100)
+
+    stop, watcher = threading.Event(), threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join()

@@ -1,0 +1,126 @@
+"""What a family is given to fit one member. No kernel has a label: only the step's totals do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.models.costs import HOST, LATENCY
+from forerun.models.domain import Domain
+from forerun.models.inputs import Encoding, Inputs
+from forerun.train.checkpoint import Checkpoint
+from forerun.train.corpus import Corpus
+
+_Floats = NDArray[np.float64]
+_NEGLIGIBLE_SHARE = 2e-4  # of a step
+_SAMPLES_KEPT = 4096
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One measured step."""
+
+    inputs: Inputs
+    measured: _Floats  # by cost; NaN where it was not measured
+
+    @cached_property
+    def telling(self) -> NDArray[np.intp]:
+        """The kernels that matter. To save time, a family may leave the others at their prior while it fits."""
+        inputs = self.inputs
+        shares = inputs.shares
+        if HOST in inputs.outputs:
+            shares = np.maximum(shares, inputs.problem.counts / len(inputs.problem.kernel_of))
+        return np.flatnonzero((shares >= min(_NEGLIGIBLE_SHARE, shares.max())) & (inputs.trust > 0))
+
+    def linearised(self, factors: Any = 1.0, kernels: Any = slice(None)) -> tuple[_Floats, _Floats]:
+        """Weights by kernel and output, and a rest by cost: predicted over measured is their weighted factors plus it.
+
+        The timeline is piecewise linear, so latency's hold near these factors. A cost with no label has a ratio of 1.
+        """
+        inputs, problem = self.inputs, self.inputs.problem
+        every, rest = np.ones((len(inputs.prior_s), len(inputs.outputs))), np.zeros(len(self.measured))
+        every[kernels], weights = factors, np.zeros_like(every)
+        for column, cost in enumerate(inputs.outputs[: len(rest)]):
+            if np.isnan(measured := self.measured[column]):
+                rest[column] = 1
+            elif cost != LATENCY:
+                weights[:, column] = inputs.shares * inputs.totals[cost] / measured
+            else:
+                timed = problem.with_host_factors(every[:, -1]) if HOST in inputs.outputs else problem
+                path = timed.critical_path((inputs.prior_s * every[:, 0])[problem.kernel_of])
+                counts = np.bincount(problem.kernel_of, path.on_device, len(every))
+                weights[:, 0] = counts * inputs.prior_s * 1e3 / measured
+                if HOST in inputs.outputs:
+                    weights[:, -1] = np.bincount(problem.kernel_of, problem.host_s * path.on_host) * 1e3 / measured
+                else:
+                    rest[0] = path.host_s * 1e3 / measured
+        chosen = weights[kernels]
+        return chosen, rest + by_cost(weights.sum(0) - chosen.sum(0), len(rest)).clip(0)
+
+    def log_errors(self, log_factors: Any = 0.0) -> _Floats:
+        """Of predicted over measured, by cost; NaN where it was not measured."""
+        weights, rest = self.linearised(factors := np.exp(log_factors))
+        ratios = rest + by_cost((weights * factors).sum(0), len(rest))
+        return np.where(np.isnan(self.measured), np.nan, np.log(ratios))
+
+
+def by_cost(by_output: Any, costs: int) -> Any:
+    """Along the last axis, of an array or a tensor. The host's part is latency's."""
+    outputs = by_output.shape[-1]
+    owner = np.eye(costs)[np.arange(outputs) % costs]
+    return by_output @ (owner if isinstance(by_output, np.ndarray) else by_output.new_tensor(owner))
+
+
+class Samples:
+    """A sequence that is read from disk as it is used."""
+
+    def __init__(self, corpus: Corpus, rows: NDArray[np.intp], encoding: Encoding, domain: Domain) -> None:
+        self._corpus, self._rows, self._encoding, self._domain = corpus, rows, encoding, domain
+        self._kept = lru_cache(_SAMPLES_KEPT)(self._read)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, place: int) -> Sample:
+        return self._kept(int(self._rows[place]))
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._read, self._rows.tolist())
+
+    def _read(self, row: int) -> Sample:
+        return Sample(self._encoding.inputs(self._corpus.problem(row), self._domain, True), self._corpus.measured[row])
+
+    def importance(self, cpu_weight: float = 1.0, compiled_weight: float = 1.0) -> _Floats:
+        """For each row, with a mean of 1. A family with a hundred near-copies teaches less than a hundred families."""
+        corpus = self._corpus
+        devices, regimes = [corpus.devices[regime[0]] for regime in corpus.regimes], corpus.regime_of[self._rows]
+        peers = 2 * corpus.group_of[self._rows] + np.array([device.probed for device in devices])[regimes]
+        weights = np.bincount(peers)[peers] ** -0.5
+        weights *= np.array([cpu_weight if device.kind == "cpu" else 1 for device in devices])[regimes]
+        weights *= np.array([compiled_weight if regime[3] == "compiled" else 1 for regime in corpus.regimes])[regimes]
+        normalised: _Floats = weights / weights.mean()
+        return normalised
+
+    def some(self, count: int) -> "Samples":
+        """Evenly spaced, so the same every time."""
+        return Samples(self._corpus, self._rows[:: -(-len(self) // count) or 1], self._encoding, self._domain)
+
+
+@dataclass(frozen=True)
+class Task:
+    training: Samples
+    validation: Samples  # of other families, for early stopping; empty if none is left out
+    outputs: tuple[str, ...]
+    options: Any
+    seed: int
+    checkpoint: Checkpoint
+
+
+def without_some_terms(rows: Sequence[NDArray[Any]], terms: int, share: float, random: np.random.Generator) -> Any:
+    """Steps' features, joined. A share of them hide their device or stack, as a new one will be hidden."""
+    joined, kept = np.concatenate(rows), random.random((len(rows), terms)) >= share
+    joined[:, joined.shape[1] - terms :] *= kept.repeat(list(map(len, rows)), axis=0)
+    return joined
