@@ -7,6 +7,9 @@ import random
 import statistics
 import sys
 from collections import defaultdict
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from forerun._progress import silent
@@ -16,7 +19,7 @@ from forerun.data.measurement import Measurement
 from forerun.models.case import Case
 from forerun.models.predictor import Predictor
 from forerun.models.storage import load_predictor
-from forerun.train.examples import Example, load_examples
+from forerun.train.examples import map_cases
 
 HEADLINE_RUNS = (
     "benchmark-infer-amp-nchw-pt240-cu124-rtx3090",
@@ -37,29 +40,44 @@ def file_of(row: Measurement) -> str:
     return f"collected: {row.device}, eager, {row.settings.mode}" if row.machine else row.run.partition("#")[0]
 
 
-def roofline_s(example: Example) -> float:
-    """The sum over kernels of the larger of arithmetic time and memory time."""
-    problem = example.problem
-    return float(problem.roofline_s[problem.kernel_of, :2].max(1).sum())
+def over_roofline(row: Measurement, case: Case) -> tuple[str, float]:
+    """The roofline is the sum over kernels of the larger of arithmetic time and memory time."""
+    problem = case.problem(case.device)
+    return file_of(row), row.costs["latency_ms"] / float(problem.roofline_s[problem.kernel_of, :2].max(1).sum())
+
+
+def scored_row(predictor: Predictor, scales: dict[str, float], row: Measurement, case: Case) -> Scored:
+    cost, measured_ms = predictor.estimate(case).costs["latency_ms"], row.costs["latency_ms"]
+    file, ratio = over_roofline(row, case)
+    errors = 100 * abs(cost.value / measured_ms - 1), 100 * abs(scales[file] / ratio - 1)
+    return Scored(row, errors[0], cost.low <= measured_ms <= cost.high, errors[1])
+
+
+@cache
+def roofline_scales(folder: Path, test_groups: frozenset[str], runs: tuple[str, ...]) -> dict[str, float]:
+    seen = [row for row in rows_in(folder, runs) if row.graph_hash and row.group not in test_groups]
+    seen, ratios = random.Random(0).sample(seen, min(len(seen), BASELINE_ROWS)), defaultdict(list)
+    for file, ratio in map_cases(over_roofline, {Dataset(folder): seen}, silent):
+        ratios[file].append(ratio)
+    return {file: statistics.median(found) for file, found in ratios.items()}
+
+
+def rows_in(folder: Path, runs: tuple[str, ...]) -> list[Measurement]:
+    return [row for row in Dataset(folder).rows() if row.is_usable and any(fnmatchcase(row.run, run) for run in runs)]
 
 
 def score(predictor: Predictor, dataset: Dataset) -> list[Scored]:
-    test_groups = predictor.card.provenance["test_groups"]
-    rows = [row for row in dataset.rows() if row.is_usable]
-    ratios = defaultdict(list)
-    seen = [row for row in rows if row.graph_hash and row.group not in test_groups]
-    seen = random.Random(0).sample(seen, min(len(seen), BASELINE_ROWS))
-    for example in load_examples(dataset, seen, silent):
-        ratios[file_of(example.row)].append(example.latency_s / roofline_s(example))
-    scored = []
-    for example in load_examples(dataset, [row for row in rows if row.group in test_groups], silent):
-        row, measured_ms = example.row, example.latency_s * 1e3
-        graph, device = dataset.graph(row.graph_hash), dataset.device_of(row)
-        cost = predictor.estimate(Case(graph, device, row.settings)).costs["latency_ms"]
-        baseline_ms = roofline_s(example) * statistics.median(ratios[file_of(row)]) * 1e3
-        error, baseline_error = (100 * abs(value / measured_ms - 1) for value in (cost.value, baseline_ms))
-        scored.append(Scored(row, error, cost.low <= measured_ms <= cost.high, baseline_error))
-    return scored
+    """On the runs that its recipe learns from."""
+    provenance = predictor.card.provenance
+    test_groups, runs = frozenset(provenance["test_groups"]), tuple(provenance["recipe"].get("runs", ["*"]))
+    scales = roofline_scales(dataset.folder, test_groups, runs)
+    rows = [row for row in rows_in(dataset.folder, runs) if row.group in test_groups]
+    return list(map_cases(partial(scored_row, predictor, scales), {dataset: rows}, silent))
+
+
+def headline(scored: list[Scored]) -> list[float]:
+    by_run = (figures([item for item in scored if file_of(item.row) == run]) for run in HEADLINE_RUNS)
+    return [statistics.mean(column) for column in zip(*by_run, strict=True)]
 
 
 def figures(scored: list[Scored]) -> list[float]:
@@ -81,12 +99,9 @@ def main() -> None:
         by_file[file_of(item.row)].append(item)
         if file_of(item.row) in HEADLINE_RUNS:
             by_family[item.row.group].append(item)
-    headline = [
-        statistics.mean(column) for column in zip(*(figures(by_file[run]) for run in HEADLINE_RUNS), strict=True)
-    ]
     lines = [(name, items, figures(items)) for groups in (by_file, by_family) for name, items in sorted(groups.items())]
     lines += [(name, items, figures(items)) for name, items in (("all timm", public), ("all collected", collected))]
-    lines.append(("headline", [item for run in HEADLINE_RUNS for item in by_file[run]], headline))
+    lines.append(("headline", [item for run in HEADLINE_RUNS for item in by_file[run]], headline(public)))
     rows = [[name, str(len(items)), *(f"{value:.1f}" for value in values)] for name, items, values in lines]
     print("\n".join(aligned([["", "Rows", "MAPE", "Median", "Covered", "Scaled roofline"], *rows], right=range(1, 6))))
     print("\nTargets for the headline: MAPE at most 7, covered 85 to 95. Families are scored on the headline's files.")

@@ -20,13 +20,16 @@ from forerun._progress import silent
 from forerun._text import aligned
 from forerun._workers import map_in_workers
 from forerun.data.dataset import Dataset
+from forerun.devices import Device
 from forerun.models.case import Case
-from forerun.models.ensemble import Ensemble
-from forerun.models.mlp import MlpPredictor
 from forerun.models.storage import load_predictor, save_predictor
-from forerun.train.calibrate import Timed, calibrate, stand_in_device, worth_measuring
-from forerun.train.examples import load_examples
-from forerun.train.fit import Hyperparameters, fit
+from forerun.train.calibrate import Timed, calibrate, worth_measuring
+from forerun.train.corpus import corpus_of
+from forerun.train.examples import each_row, only
+from forerun.train.examples import rows_of as rows_of_recipe
+from forerun.train.recipe import read_recipe
+from forerun.train.splits import split_groups
+from forerun.train.summed import train_summed
 
 CPU_RUN = "benchmark-infer-fp32-nchw-pt240-cpu-i9_10940x-dynamo"
 ROWS, DRAWS, MEMBERS = 10, 30, 2
@@ -43,35 +46,17 @@ def folder_without(device):
     return home() / "cache" / "benchmarks" / f"without-{device}"
 
 
-def member_without(examples, job):
-    device, seed = job
-    seen = [example for example in examples if example.row.device != device]
-    return fit(seen, terms_of(seen), Hyperparameters(), seed)
-
-
-def terms_of(examples):
-    return tuple(sorted({name for example in examples for name in (example.row.device, example.problem.stack)}))
-
-
-def train_bases(devices):
-    examples, cpu = [], Dataset.find("epyc-cpu")
-    for dataset, rows in (
-        (Dataset.find("timm"), [r for run in HEADLINE_RUNS for r in rows_of(run)]),
-        (cpu, cpu.rows()),
-    ):
-        examples += load_examples(dataset, [r for r in rows if r.is_usable and r.group not in TEST_GROUPS], silent)
-    jobs = [(device, seed) for device in devices for seed in range(MEMBERS)]
-    members = iter(list(map_in_workers(partial(member_without, examples), jobs, True)))
-    for device in devices:
-        terms = terms_of([example for example in examples if example.row.device != device])
-        card = replace(
-            SHIPPED,
-            terms=terms,
-            devices={name: seen for name, seen in SHIPPED.devices.items() if name in terms},
-            regimes=tuple(regime for regime in SHIPPED.regimes if regime.device in terms),
-        )
-        ensemble = Ensemble(tuple(next(members) for _ in range(MEMBERS)), terms)
-        save_predictor(MlpPredictor(card, ensemble), folder_without(device))
+def train_base(device):
+    """As the shipped predictor, but smaller."""
+    recipe = replace(read_recipe("mlp"), members=MEMBERS, devices_left_out=0)
+    rows = only(rows_of_recipe(recipe), lambda row: bool(row.machine) or row.run in HEADLINE_RUNS)
+    corpus = corpus_of(
+        only(rows, lambda row: row.device != device and row.group not in TEST_GROUPS), recipe.costs, silent
+    )
+    split = split_groups((row.group for row in each_row(rows)), recipe.test_share, recipe.folds, recipe.seed)
+    predictor = train_summed(recipe, corpus, split, {}, silent).predictor
+    card = replace(predictor.card, unseen_device=SHIPPED.unseen_device)
+    save_predictor(replace(predictor, card=card), folder_without(device))
 
 
 def timed_rows(run, validation):
@@ -90,13 +75,13 @@ def timed_rows(run, validation):
 
 
 def without_data_sheet(rows):
-    device = stand_in_device("unknown", rows[0].case.device.kind)
+    device = Device.stand_in("unknown", rows[0].case.device.kind)
     return [row._replace(case=row.case.moved(device, row.case.settings)) for row in rows]
 
 
 def predicted(predictor, rows):
     """Each row's value, low and high, over its measurement."""
-    costs = (predictor.estimate(row.case).costs["latency_ms"] for row in rows)
+    costs = predictor.latencies([row.case for row in rows])
     return np.array([(c.value, c.low, c.high) for c in costs]) / np.array([[row.latency_ms] for row in rows])
 
 
@@ -104,19 +89,19 @@ def mape(ratios):
     return 100 * np.abs(ratios - 1).mean()
 
 
-def figures(base, pool, scored, has_data_sheet):
+def figures(base, pool, scored):
     before, pool_before = (predicted(base, rows)[:, 0] for rows in (scored, pool))
     draws = []
     for seed in range(DRAWS):
         chosen = np.random.default_rng(seed).choice(len(pool), ROWS, replace=False)
         start_s = time.perf_counter()
-        predictor, _ = calibrate(base, [pool[index] for index in chosen], has_data_sheet)
+        predictor, _ = calibrate(base, [pool[index] for index in chosen])
         took_s = time.perf_counter() - start_s
         value, low, high = predicted(predictor, scored).T
         scaled = before / np.median(pool_before[chosen])
         draws.append((mape(scaled), mape(value), 100 * np.mean((low <= 1) & (high >= 1)), took_s))
-    picked = worth_measuring(base, [row.case for row in pool], ROWS, has_data_sheet)
-    predictor, _ = calibrate(base, [pool[index] for index in picked], has_data_sheet)
+    picked = worth_measuring(base, [row.case for row in pool], ROWS)
+    predictor, _ = calibrate(base, [pool[index] for index in picked])
     scaled, after, covered, took_s = np.mean(draws, axis=0)
     return [mape(before), scaled, after, mape(predicted(predictor, scored)[:, 0]), covered, took_s]
 
@@ -126,16 +111,17 @@ def lines_of(validation, job):
     base, (pool, scored) = load_predictor(folder_without(left_out)), timed_rows(run, validation)
     name = pool[0].case.device.name
     found = {
-        name: figures(base, pool, scored, True),
-        f"{name}, no data sheet": figures(base, without_data_sheet(pool), without_data_sheet(scored), False),
+        name: figures(base, pool, scored),
+        f"{name}, no data sheet": figures(base, without_data_sheet(pool), without_data_sheet(scored)),
     }
     return [[label, str(len(scored)), *(f"{value:.1f}" for value in values)] for label, values in found.items()]
 
 
 if __name__ == "__main__":
     gpus = [rows_of(run)[0].device for run in HEADLINE_RUNS]
-    if not all(folder_without(gpu).is_dir() for gpu in gpus):
-        train_bases(gpus)
+    for gpu in gpus:
+        if not folder_without(gpu).is_dir():
+            train_base(gpu)
     runs = [*zip(HEADLINE_RUNS, gpus, strict=True), (CPU_RUN, gpus[0])]
     lines = [line for two in map_in_workers(partial(lines_of, "--validation" in sys.argv), runs, True) for line in two]
     header = ["", "Rows", "Before", "One factor", "Ten at random", "Ten picked", "Covered", "Seconds"]

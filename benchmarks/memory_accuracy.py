@@ -99,7 +99,7 @@ def gpumemnet(predictor):
     left_out = sorted({row.group for row in rows if any(fnmatchcase(row.group, each) for each in patterns)})
 
     def scored(chosen):
-        return map_cases(partial(score, predictor), dataset, chosen, silent)
+        return list(map_cases(partial(score, predictor), {dataset: chosen}, silent))
 
     seen = defaultdict(list)
     for row in rows:
@@ -142,7 +142,7 @@ def gpumemnet(predictor):
 def fine_tuning(predictor):
     dataset = Dataset.find("fms-acceleration")
     rows = [row for row in dataset.rows() if row.has_outcome]
-    scored, lines = map_cases(partial(score, predictor), dataset, rows, silent), []
+    scored, lines = list(map_cases(partial(score, predictor), {dataset: rows}, silent)), []
     for name, items in by(lambda row: row.model, scored).items():
         ran = [item for item in items if item.row.is_usable]
         errors = (f"{mape(*columns(ran, cost)[:2]):.2f}" if ran else "" for cost in ("allocated_bytes", "memory_bytes"))

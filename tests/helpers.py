@@ -1,8 +1,16 @@
+import hashlib
+import json
 from collections import Counter
+from dataclasses import replace
 
+import safetensors.numpy
 import torch
 from torch import nn
 
+from forerun.data.dataset import Dataset
+from forerun.data.measurement import Measurement
+from forerun.devices import Device
+from forerun.train.recipe import Recipe
 from forerun.workloads.formulas import call_of, work_of
 from forerun.workloads.frontends import source_of
 from forerun.workloads.settings import Settings, Target
@@ -81,3 +89,53 @@ def write_campaign(folder, jobs="", *, kernels=0, top="", name="campaign"):
     path = folder / f"{name}.toml"
     path.write_text(f"device = 'cpu'\nthreads = 1\nmin_time_s = 0.02\nmax_time_s = 0.02\n{top}\n[[jobs]]\n{jobs}\n")
     return path
+
+
+MADE_UP = ("latency_ms", "memory_bytes", "energy_j")
+QUICK_OPTIONS = {
+    "trees": {"count": 50, "rows_per_leaf": 0.2, "cpu_weight": 1},
+    "forest": {"count": 20, "depth": 5, "rows_per_leaf": 1, "feature_share": 1.0},
+    **{
+        network: {"steps": 100, "width": 16, "learning_rate": 0.01, "cpu_weight": 1}
+        for network in ("mlp", "gnn", "transformer")
+    },
+}
+
+
+def made_up_costs(width, device):
+    """Wider layers run less efficiently, which no baseline knows."""
+    latency_ms = width**2.4 * (1.5e-7 if device == "t4" else 1e-5)
+    return dict(zip(MADE_UP, (latency_ms, 4 * 10**8 + 90_000 * width, latency_ms * width * 1e-5), strict=True))
+
+
+def made_up_dataset(folder, slowed=()):
+    """Eight families of three widths, on a T4 and on a phone with no data sheet."""
+    dataset, settings = Dataset(folder), Settings.parse({"batch": 4096, "stack": "2.4"})
+    machines = {"t4": "", "phone": dataset.add_device(Device.stand_in("phone", "cpu"))}
+    for number, width in enumerate(range(2048, 2048 + 24 * 192, 192)):
+        model, group = f"chain:mlp(widths={width}x{width}x{width})", f"g{number % 8}"
+        graph_hash = dataset.add_graph(capture(model, batch=4096))
+        dataset.add(
+            Measurement(
+                *("test", "run", model, device, settings, "made up"),
+                costs={k: v * (9 if group in slowed else 1) for k, v in made_up_costs(width, device).items()},
+                group=group,
+                graph_hash=graph_hash,
+                machine=machine,
+            )
+            for device, machine in machines.items()
+        )
+    return folder
+
+
+def made_up_recipe(folder, family, **changes):
+    recipe = Recipe(family, family, (str(folder),), **{"folds": 3, "members": 2} | changes)
+    return replace(recipe, options=replace(recipe.options, **QUICK_OPTIONS.get(family, {})))
+
+
+def resigned(folder, arrays):
+    """The predictor with other weights, and a card that vouches for them."""
+    (folder / "weights.safetensors").write_bytes(weights := safetensors.numpy.save(arrays))
+    card = json.loads((folder / "card.json").read_text()) | {"weights_sha256": hashlib.sha256(weights).hexdigest()}
+    (folder / "card.json").write_text(json.dumps(card))
+    return folder

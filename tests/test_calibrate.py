@@ -14,7 +14,7 @@ from forerun.devices import find_device
 from forerun.models.calibration import TRAITS
 from forerun.models.case import Case
 from forerun.models.storage import load_predictor
-from forerun.train.posterior import most_informative, prior_of
+from forerun.train.posterior import most_informative
 from forerun.workloads.settings import Settings
 
 PRODUCTS = [f"kernel:gemm(m={size},n=4096,k=4096)" for size in (1024, 2048, 4096, 8192, 3000)]
@@ -194,7 +194,7 @@ def steps():
 
 
 def test_the_first_picks_are_unlike_each_other(steps):
-    kinds = {min(index // 5, 2) for index in most_informative(steps[:11], 3, prior_of(find_device("l4")))}
+    kinds = {min(index // 5, 2) for index in most_informative(steps[:11], 3)}
     assert kinds == {0, 1, 2}
 
 

@@ -11,7 +11,8 @@ from forerun.train.examples import graph_of
 from forerun.workloads.formulas import count_flops
 from forerun.workloads.graph import Graph
 
-V1, V2 = (Path(__file__).parent / "formats" / name for name in ("v1", "v2"))  # V2's predictors learned made-up rows
+# The predictors of V2 and V3 learned made-up rows.
+V1, V2, V3 = (Path(__file__).parent / "formats" / f"v{version}" for version in (1, 2, 3))
 
 
 def expected(folder):
@@ -53,3 +54,12 @@ def test_stored_trees_and_calibrations_give_their_old_answer(sample, device):
     ((name, figures),) = expected(V2)[sample].items()
     cost = forerun.predict(V2 / "step.graph.json.gz", device=device, predictor=V2 / sample).costs[name]
     assert [cost.value, cost.low, cost.high] == pytest.approx(figures, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["trees", "forest", "mlp", "gnn", "transformer", "flops", "roofline", "lut"])
+def test_each_familys_predictor_gives_its_old_answers(family):
+    for device, costs in expected(V3)[family].items():  # "chip" is a calibration with no data sheet
+        found = forerun.predict(V3 / "step.graph.json.gz", device=device, predictor=V3 / family).costs
+        assert device == "t4" or found.keys() == costs.keys()
+        for name, figures in costs.items():
+            assert [found[name].value, found[name].low, found[name].high] == pytest.approx(figures, rel=1e-4)

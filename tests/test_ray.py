@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 import pytest
-from helpers import write_campaign
+from helpers import made_up_dataset, made_up_recipe, write_campaign
 
 # Read as Ray is imported: the first keeps it on loopback.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -16,6 +16,7 @@ from forerun.collectors.campaign import read_campaign  # noqa: E402
 from forerun.collectors.ray_executor import slots_of  # noqa: E402
 from forerun.collectors.runner import collect  # noqa: E402
 from forerun.data.dataset import Dataset  # noqa: E402
+from forerun.train.pipeline import Run, train_predictor  # noqa: E402
 
 
 @pytest.fixture
@@ -59,3 +60,10 @@ def test_each_gpu_is_a_slot_and_cpu_timing_takes_whole_nodes():
         ("a", {"num_cpus": 8}),
         ("b", {"num_cpus": 4}),
     ]
+
+
+def test_trials_run_on_the_clusters_nodes(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.train.tuning.worker_pool", None)  # so none can run here
+    recipe = made_up_recipe(made_up_dataset(tmp_path / "rows"), "lut")
+    tuning = train_predictor(recipe, tmp_path / "out", run=Run(scores_test=False, trials=3, executor="ray")).tuning
+    assert len(tuning.errors_percent) == 3 and 0 < tuning.best_percent <= tuning.first_percent < 50

@@ -141,7 +141,7 @@ def test_an_unwritable_folder_is_refused_before_training(forerun_cli, tmp_path):
     assert "not a writable folder" in forerun_cli("train", "mlp", "--out", tmp_path / "file" / "out").error
 
 
-@pytest.mark.parametrize("name", ["mlp", "memory", "utilisation"])
+@pytest.mark.parametrize("name", ["mlp", "memory", "utilisation", "nas"])
 def test_a_shipped_predictor_was_built_by_its_recipe(name):
     card = json.loads((content("models") / name / "card.json").read_text())
     assert card["provenance"]["recipe"] == json.loads(json.dumps(read_recipe(name).to_dict()))

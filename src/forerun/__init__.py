@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from forerun.measured import Measured
     from forerun.models.predictor import Cost
     from forerun.prediction import Prediction
+    from forerun.scorer import Captured, Scorer
 
-__all__ = ["Cost", "Fit", "ForerunError", "Measured", "Prediction", "fit", "measure", "predict"]
+__all__ = ["Captured", "Cost", "Fit", "ForerunError", "Measured", "Prediction", "Scorer", "fit", "measure", "predict"]
 
 # Loaded on first use, so that `forerun --help` does not wait for NumPy.
 _MODULES = {
@@ -24,6 +25,8 @@ _MODULES = {
     "Prediction": "prediction",
     "Measured": "measured",
     "Fit": "fitted",
+    "Scorer": "scorer",
+    "Captured": "scorer",
     "fit": "api",
     "measure": "api",
     "predict": "api",

@@ -13,7 +13,7 @@ from forerun.models.panel import Panel
 from forerun.plot import Drawing
 from forerun.prediction import Prediction, Workload
 from forerun.workloads.cache import graph_for
-from forerun.workloads.frontends import Source
+from forerun.workloads.frontends import Source, source_of
 from forerun.workloads.settings import Settings, Target
 
 if TYPE_CHECKING:
@@ -38,6 +38,19 @@ def place_of(device: Any, panel: Panel | None = None) -> "Device | Machine":
 def located(place: "Device | Machine", panel: Panel) -> tuple[Device, str]:
     """The device, and its stack where a question names none."""
     return (place, panel.default_stack(place)) if isinstance(place, Device) else (place.device, place.stack)
+
+
+def question_of(model: Any, inputs: Any, settings: dict[str, Any]) -> tuple[Source, Settings]:
+    """An optimiser that is no name is the user's own, and goes with the model."""
+    optimizer = settings.get("optimizer")
+    is_own = not (optimizer is None or isinstance(optimizer, str))
+    parsed = Settings.parse(settings | {"optimizer": None} if is_own else settings)
+    if is_own and parsed.mode != "train":
+        raise ForerunError('An optimiser only applies to a training step. Add mode="train".')
+    source = source_of(model, inputs)
+    if is_own:
+        source.use_optimizer(optimizer)
+    return source, parsed
 
 
 class Asker:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from forerun._asking import Asker, place_of
+from forerun._asking import Asker, place_of, question_of
 from forerun._fitting import find_fit
 from forerun._progress import Progress, silent
 from forerun.data.questions import Question, read_questions
@@ -43,7 +43,7 @@ def predict(
         ForerunError: For bad input, naming the cause and the remedy.
     """
     place = place_of(device, panel := Panel.load(predictor))
-    source, parsed = _question(model, inputs, settings)
+    source, parsed = question_of(model, inputs, settings)
     return _answer(source, place, parsed, panel)
 
 
@@ -66,7 +66,7 @@ def fit(
         ForerunError: For bad input, naming the cause and the remedy.
     """
     place = place_of(device, panel := Panel.load(predictor))
-    source, parsed = _question(model, inputs, settings)
+    source, parsed = question_of(model, inputs, settings)
     return find_fit(Asker(source, place, panel), parsed, find)
 
 
@@ -100,7 +100,7 @@ def measure(
     from forerun.measured import Measured, measured_cost
 
     machine = Machine.named(device, threads)
-    source, parsed = _question(model, inputs, settings)
+    source, parsed = question_of(model, inputs, settings)
     if parsed.sharding:
         raise ForerunError("Only one device can be measured. Leave out --sharding and --devices.")
     check_value("cache", cache)
@@ -146,16 +146,3 @@ def predict_table(
 def _answer(source: Source, place: "Device | Machine", settings: Settings, panel: Panel) -> Prediction:
     asker = Asker(source, place, panel)
     return asker.prediction(asker.case(settings))
-
-
-def _question(model: Any, inputs: Any, settings: dict[str, Any]) -> tuple[Source, Settings]:
-    """An optimiser that is no name is the user's own, and goes with the model."""
-    optimizer = settings.get("optimizer")
-    is_own = not (optimizer is None or isinstance(optimizer, str))
-    parsed = Settings.parse(settings | {"optimizer": None} if is_own else settings)
-    if is_own and parsed.mode != "train":
-        raise ForerunError('An optimiser only applies to a training step. Add mode="train".')
-    source = source_of(model, inputs)
-    if is_own:
-        source.use_optimizer(optimizer)
-    return source, parsed

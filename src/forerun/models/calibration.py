@@ -14,27 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.devices import Device
+from forerun.models.blend import GROUPS, IN_GROUP, Blend, weight_names
 from forerun.models.card import Card, Regime
 from forerun.models.ensemble import KernelTimes
-from forerun.models.features import FAMILIES
 from forerun.models.network import FEATURES
 from forerun.models.prior import TERMS
 from forerun.models.problem import Problem
 
-_GROUPS = {
-    "products": ("matmul", "bmm", "recurrent"),
-    "attention": ("attention", "softmax"),
-    "conv": ("conv",),
-    "grouped_conv": ("grouped_conv",),
-    "depthwise_conv": ("depthwise_conv",),
-    "norms": ("batch_norm", "layer_norm", "group_norm"),
-    "elementwise": ("elementwise", "foreach"),
-    "movement": ("copy", "concat", "pad", "gather", "resample"),
-    "reductions": ("reduce", "max_pool", "avg_pool"),
-}
 _SCALED_FEATURES = {"bytes_over_cache": 3.0, "waves": 4.0, "backward": 1.0, "channels_last": 1.0, "compiled": 1.0}
-TRAITS = ("host", "device", *TERMS, *_GROUPS, *_SCALED_FEATURES)
-_IN_GROUP = np.array([[family in group for group in _GROUPS.values()] for family in FAMILIES], np.float64)
+TRAITS = ("host", "device", *TERMS, *GROUPS, *_SCALED_FEATURES)
 _Z_90 = 1.645
 _LARGEST_LOG_FACTOR = 15
 
@@ -57,6 +45,7 @@ class Adjustable:
 
     problem: Problem
     times: KernelTimes
+    blend: Blend | None = None  # takes the place of those times, and its weights follow the TRAITS'
 
     @cached_property
     def traits(self) -> NDArray[np.float64]:
@@ -66,17 +55,24 @@ class Adjustable:
         parts_s[:, :3] = overlapping / overlapping.sum(1, keepdims=True).clip(1e-30) ** (2 / 3)
         scaled = [problem.features[:, FEATURES.index(name)] / scale for name, scale in _SCALED_FEATURES.items()]
         ones, shares = np.ones(len(parts_s)), parts_s / parts_s.sum(1, keepdims=True)
-        return np.column_stack([0 * ones, ones, shares, _IN_GROUP[problem.family], *scaled])
+        return np.column_stack([0 * ones, ones, shares, IN_GROUP[problem.family], *scaled])
 
     def under(self, weights: NDArray[np.float64]) -> Adjusted:
-        factors = np.exp((self.traits @ weights).clip(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR))
+        problem, by_trait, of_blend = self.problem, weights[: len(TRAITS)], weights[len(TRAITS) :]
+        factors = np.exp((self.traits @ by_trait).clip(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR))
+        host_s = problem.host_s
+        if blended := self.blend and self.blend.under(of_blend):
+            factors, host_s = factors * blended.device_s / self.times.total_s, blended.host_s[problem.kernel_of]
         times = replace(self.times, total_s=self.times.total_s * factors, terms_s=self.times.terms_s * factors[:, None])
-        problem = replace(self.problem, host_s=self.problem.host_s * math.exp(min(weights[0], _LARGEST_LOG_FACTOR)))
+        problem = replace(problem, host_s=host_s * math.exp(min(weights[0], _LARGEST_LOG_FACTOR)))
         launch_s = times.total_s[problem.kernel_of]
         path = problem.critical_path(launch_s)
-        counts = np.bincount(problem.kernel_of[path.on_device], minlength=len(factors))
-        gradient = (counts * times.total_s) @ self.traits
+        busy_s = np.bincount(problem.kernel_of, path.on_device) * times.total_s
+        gradient = busy_s @ self.traits
         gradient[0], total_s = path.host_s, path.total_s(launch_s)
+        if blended:
+            waited_s = np.bincount(problem.kernel_of, problem.host_s * path.on_host)
+            gradient = np.concatenate([gradient, busy_s @ blended.device_slopes + waited_s @ blended.host_slopes])
         return Adjusted(problem, times, total_s, gradient / total_s)
 
 
@@ -87,6 +83,7 @@ class Calibration:
     weights: NDArray[np.float64]
     covariance: NDArray[np.float64]
     provenance: Mapping[str, Any]
+    peers: tuple[str, ...] | None = None  # of the blend, if it has one
 
     @property
     def summary(self) -> str:
@@ -103,15 +100,21 @@ class Calibration:
             "device": self.device.to_dict(),
             "regimes": [asdict(regime) for regime in self.regimes],
             "provenance": self.provenance,
-            "weights": dict(zip(TRAITS, self.weights.tolist(), strict=True)),
+            "peers": self.peers,
+            "weights": dict(zip(_names(self.peers), self.weights.tolist(), strict=True)),
             "covariance": self.covariance.tolist(),
         }
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Calibration":
-        weights = np.array([record["weights"][trait] for trait in TRAITS], np.float64)
+        peers = None if record.get("peers") is None else tuple(record["peers"])
+        weights = np.array([record["weights"][name] for name in _names(peers)], np.float64)
         covariance = np.array(record["covariance"], np.float64)
         regimes = tuple(map(Regime.from_dict, record["regimes"]))
-        if not regimes or covariance.shape != (len(TRAITS),) * 2 or not np.isfinite(covariance + weights).all():
+        if not regimes or covariance.shape != weights.shape * 2 or not np.isfinite(covariance + weights).all():
             raise ValueError("the calibration is malformed")
-        return cls(Device(**record["device"]), regimes, weights, covariance, record["provenance"])
+        return cls(Device(**record["device"]), regimes, weights, covariance, record["provenance"], peers)
+
+
+def _names(peers: tuple[str, ...] | None) -> tuple[str, ...]:
+    return TRAITS if peers is None else TRAITS + weight_names(peers)

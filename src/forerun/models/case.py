@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from forerun.devices import Device
+from forerun.errors import ForerunError
 from forerun.models.dataflow import edges_of
 from forerun.models.features import KernelTable, tabulate
 from forerun.models.kernels import Schedule, schedule
@@ -48,6 +49,10 @@ class Case:
     @property
     def kernel_table(self) -> KernelTable:
         return self._scheduled()[1]
+
+    def require_kernels(self) -> None:
+        if not self.launches.kernels:
+            raise ForerunError("The model runs no operator on these inputs. Check that forward uses them.")
 
     def _scheduled(self) -> tuple[Schedule, KernelTable]:
         if (key := (self.settings.runtime, self.device.kind)) not in self._kernels:

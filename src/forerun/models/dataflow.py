@@ -24,3 +24,16 @@ def edges_of(graph: Graph, launches: Schedule) -> NDArray[np.int32]:
         for index in op.outputs:
             writers[storage_of[index]] = sources
     return np.array(edges, np.int32).reshape(-1, 2).T
+
+
+def needless_ops(graph: Graph) -> NDArray[np.bool_]:
+    """Those that a converter for a phone may drop: products with zero, and whatever leads only to them."""
+    needless = np.array([op.kind == "mul" and ("other", 0) in op.attrs for op in graph.ops], np.bool_)
+    if needless.any():
+        read, needed = {index for op in graph.ops for index in op.inputs}, set[int]()
+        for position, op in reversed(list(enumerate(graph.ops))):
+            # An operator that nothing reads may be the model's result.
+            needless[position] |= needed.isdisjoint(op.outputs) and not read.isdisjoint(op.outputs)
+            if not needless[position]:
+                needed.update(op.inputs)
+    return needless

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,8 +50,16 @@ class Domain:
     def inputs(self, problem: Problem) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The network's inputs for the nearest known kernels, and how far each is to be trusted, from 0 to 1."""
         kind = _KINDS.index(problem.device.kind)
-        nearest = problem.features.clip(self.low[kind, problem.family], self.high[kind, problem.family])
-        distance = np.abs(problem.features - nearest).max(1)
-        trust = np.nan_to_num(1 / (1 + (distance / _HALF_TRUST_AT) ** 2))
-        one_hot = np.eye(len(FAMILIES), dtype=np.float32)[problem.family]
-        return np.column_stack([one_hot, np.nan_to_num(nearest - self.centre) / self.spread]), trust
+        low, high, is_known = (each[kind].take(problem.family, 0) for each in self._bounds)
+        nearest = np.minimum(np.maximum(problem.features, low, out=low), high, out=low)
+        distance = np.abs(np.subtract(problem.features, nearest, out=high), out=high).max(1)
+        found = np.zeros((len(nearest), len(FAMILIES) + len(FEATURES)), np.float32)
+        found[np.arange(len(found)), problem.family] = 1
+        np.divide(np.subtract(nearest, self.centre, out=nearest), self.spread, out=found[:, len(FAMILIES) :])
+        return found, is_known / (1 + (distance / _HALF_TRUST_AT) ** 2)
+
+    @cached_property
+    def _bounds(self) -> tuple[NDArray[Any], ...]:
+        """A family never seen is pinned to the centre."""
+        low, high = (np.where(np.isnan(end), self.centre, end) for end in (self.low, self.high))
+        return low, high, np.isfinite(self.low[..., 0])

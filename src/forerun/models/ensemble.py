@@ -56,7 +56,10 @@ class Ensemble:
         each = [first, *(replace(first, domain=member.domain) for member in self.members[1:])]
         timed, outputs = first.problem, first.outputs
         logs = np.array(
-            [np.atleast_3d(self.log_factors(m.weights, i)) for m, i in zip(self.members, each, strict=True)]
+            [
+                np.atleast_3d(i.by_output(self.log_factors(m.weights, i)))
+                for m, i in zip(self.members, each, strict=True)
+            ]
         )
         if logs.shape[1:3] != (len(problem.family), len(outputs)):
             raise ValueError(f"the log factors have the shape {logs.shape[1:3]}, not that of kernels by outputs")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,11 @@ class Inputs:
     def trust(self) -> NDArray[np.float32]:
         """1 for a kernel like those in training, and towards 0 beyond them."""
         return self._nearest[1]
+
+    def by_output(self, factors: Any) -> Any:
+        """From kernels by costs, for a family that scales the host's time as it does the device's."""
+        lacks_host = HOST in self.outputs and np.shape(factors)[1:] == (len(self.outputs) - 1,)
+        return np.column_stack([factors, factors[:, 0]]) if lacks_host else factors
 
     @cached_property
     def _nearest(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

@@ -23,11 +23,11 @@ from forerun.models.scales import Scales
 from forerun.workloads.graph import Step
 
 _Arrays = Mapping[str, NDArray[Any]]
-_DOMAIN = tuple(f"domain_{field.name}" for field in fields(Domain))
+_DOMAIN = {f"domain_{field.name}": field.name for field in fields(Domain)}
 
 
 def member_arrays(member: Member) -> dict[str, NDArray[Any]]:
-    return {**member.weights, **dict(zip(_DOMAIN, vars(member.domain).values(), strict=True))}
+    return {**member.weights, **{name: getattr(member.domain, field) for name, field in _DOMAIN.items()}}
 
 
 def member_of(arrays: _Arrays) -> Member:

@@ -20,6 +20,7 @@ LOG_BOUNDS = {
     "latency": (3.0, 2.5),
 }
 assert tuple(LOG_BOUNDS) == TERMS
+_BOUNDS = np.array(list(LOG_BOUNDS.values()), np.float32).T.copy()
 
 
 def weight_shapes(width: int, terms: int, outputs: int) -> dict[str, tuple[int, ...]]:
@@ -42,15 +43,24 @@ def term_vector(terms: Sequence[str], *names: str) -> NDArray[np.float32]:
 
 def log_corrections(xp: Any, weights: Mapping[str, Any], inputs: Any, terms: Any) -> Any:
     """By kernel, output and TERMS. `terms` is 1 for the device and the stack, if they were seen in training."""
-    first = (inputs @ weights["input"] + weights["input_bias"] + terms @ weights["term_input"]).clip(0)
-    second = first + (first @ weights["hidden"] + weights["hidden_bias"]).clip(0)
-    raw = second @ weights["output"] + weights["output_bias"] + terms @ weights["term_output"]
+    relu = _relu_in_place if xp is np else xp.relu
+    first = inputs @ weights["input"]
+    first += weights["input_bias"] + terms @ weights["term_input"]
+    second = (first := relu(first)) @ weights["hidden"]
+    second += weights["hidden_bias"]
+    raw = (first + relu(second)) @ weights["output"] + (weights["output_bias"] + terms @ weights["term_output"])
     raw = raw.reshape(len(raw), raw.shape[1] // len(TERMS), len(TERMS))
-    down, up = (np.array if xp is np else raw.new_tensor)(list(LOG_BOUNDS.values())).T
+    down, up = _BOUNDS if xp is np else raw.new_tensor(_BOUNDS)
     bounds = xp.where(raw < 0, down, up)
     return bounds * xp.tanh(raw / bounds)
 
 
+def _relu_in_place(values: NDArray[Any]) -> Any:
+    return np.maximum(values, np.zeros(values.shape[1], values.dtype), out=values)
+
+
 def kernel_time(terms_time: Any) -> Any:
     """Arithmetic, traffic and issue overlap, though not perfectly. Hidden passes and latency add."""
-    return (terms_time[..., :3] ** 3).sum(-1).clip(1e-30) ** (1 / 3) + terms_time[..., 3:].sum(-1)
+    matrix, memory, issue, hidden, latency = (terms_time[..., term] for term in range(len(TERMS)))
+    overlapped = matrix * matrix * matrix + memory * memory * memory + issue * issue * issue  # `**` is far slower
+    return overlapped.clip(1e-30) ** (1 / 3) + hidden + latency

@@ -1,39 +1,29 @@
 """A predictor of any general family: a prior for each kernel, times the family's correction, added up."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from forerun.devices import Device
-from forerun.errors import ForerunError
 from forerun.models import breakdown, members
-from forerun.models.calibration import Adjustable, Calibration, doubt_of
+from forerun.models.blend import Blend
+from forerun.models.calibration import Adjustable, Calibration
 from forerun.models.card import Card
 from forerun.models.case import Case
-from forerun.models.correctors import reads_edges
+from forerun.models.correctors import reads_edges, sees_kernels_alone
 from forerun.models.costs import LATENCY, MEMORY_COSTS, floor_of, within_limits
-from forerun.models.ensemble import Corrected, Ensemble, KernelTimes
-from forerun.models.features import FAMILIES
+from forerun.models.ensemble import Corrected, Ensemble
+from forerun.models.latency import Clock, unfamiliar_share
+from forerun.models.pooling import pooled
 from forerun.models.predictor import Cost, Estimate, Timing
-from forerun.models.prior import TERMS
 from forerun.models.problem import Problem
-from forerun.models.timeline import CriticalPath
-from forerun.models.uncertainty import HOST_FACTOR, beyond_range, spread_of
+from forerun.models.uncertainty import beyond_range, standing_of
 
-_BOOST = 1.25  # over the sustained rate of the prior, for a card that runs above its listed clock
-_UNKNOWN_OPERATOR_FACTOR = 30  # its arithmetic is not counted at all
+_MOST_PEERS = 8
 _SLOW_LINK_GB_S = 10  # PCIe with no peer-to-peer access
-
-
-class Latency(NamedTuple):
-    cost: Cost
-    reasons: tuple[str, ...]  # why it is extrapolated
-    problem: Problem
-    times: KernelTimes
-    path: CriticalPath
 
 
 @dataclass(frozen=True)
@@ -57,14 +47,23 @@ class SummedPredictor:
 
     def corrected(self, case: Case, device: Device) -> Corrected:
         """`device` is the case's, as this predictor knows it."""
-        if not case.launches.kernels:
-            raise ForerunError("The model runs no operator on these inputs. Check that forward uses them.")
+        case.require_kernels()
         problem = case.problem(device, reads_edges(self.card.family), not set(self.costs).isdisjoint(MEMORY_COSTS))
         return self.ensemble.corrected(problem, self.card.has_seen(device))
 
+    def peers_of(self, device: Device) -> tuple[str, ...] | None:
+        """For a device with no data sheet, those of its kind that it may be like."""
+        alike = [name for name, seen in self.card.about(LATENCY).devices.items() if seen.kind == device.kind]
+        return None if device.has_data_sheet else tuple(alike[:: -(-len(alike) // _MOST_PEERS) or 1])
+
     def uncalibrated(self, case: Case, device: Device) -> Adjustable:
-        corrected = self.corrected(case, device)
-        return Adjustable(corrected.problem, corrected.times)
+        return self._adjustable(case, self.corrected(case, device), self.peers_of(device))
+
+    def _adjustable(self, case: Case, corrected: Corrected, peers: tuple[str, ...] | None) -> Adjustable:
+        if peers is None:
+            return Adjustable(corrected.problem, corrected.times)
+        on_peers = {name: self.corrected(case, self.card.devices[name]) for name in peers}
+        return Adjustable(corrected.problem, corrected.times, Blend.of(case, on_peers))
 
     def calibration_for(self, device: Device, stack: str) -> Calibration | None:
         """Ten rows of a new stack do not overrule thousands of an old one."""
@@ -77,12 +76,11 @@ class SummedPredictor:
         corrected = self.corrected(case, calibration.device if calibration else self.card.as_trained(case.device))
         costs, warnings, timing = {}, [], None
         if LATENCY in self.costs:
-            step = Adjustable(corrected.problem, corrected.times)
-            costs[LATENCY], reasons, problem, times, path = self.latency(step, calibration)
+            step = self._adjustable(case, corrected, calibration.peers if calibration else None)
+            cost, reasons, problem, times, path = self._clock(calibration, step.problem).latency(step)
+            costs[LATENCY] = _across_devices(cost, case)
             warnings += [f"Latency is extrapolated: {'; '.join(reasons)}."] if reasons else []
             if (case.settings.devices or 1) > 1:
-                high = costs[LATENCY].high + _exchange_ms(case)
-                costs[LATENCY] = replace(costs[LATENCY], high=high, basis="extrapolated")
                 warnings.append(
                     "The latency is that of one GPU working alone. Only the top of its interval allows for the traffic "
                     f"between GPUs, at {_SLOW_LINK_GB_S} GB/s."
@@ -90,44 +88,40 @@ class SummedPredictor:
             layers = breakdown.by_layer(case.graph, launches, problem, times, path)
             timing = Timing(breakdown.by_limit(problem, times, path), layers, times.total_s)
         for name in corrected.others:
+            if not (case.device.has_data_sheet or self.card.about(name).has_seen(case.device)):
+                continue  # nothing at all is known of it
             costs[name], reasons = self._other_cost(name, corrected)
             warnings += [f"{name} is extrapolated: {'; '.join(reasons)}."] if reasons else []
         if unknown := sorted({kernel.call.kind for kernel in launches.kernels if kernel.work.family == "unknown"}):
             warnings.append(f"No formula for {', '.join(unknown)}: costed by bytes alone, which may be far too low.")
         return Estimate(costs, (calibration.summary,) if calibration else (), tuple(warnings), timing)
 
-    def latency(self, step: Adjustable, calibration: Calibration | None) -> Latency:
-        problem, times, card = step.problem, step.times, self.card.about(LATENCY)
-        if calibration:
-            problem, times, _, gradient = step.under(calibration.weights)
-        launch_s = times.total_s[problem.kernel_of]
-        path = problem.critical_path(launch_s)
-        latency_s, device = path.total_s(launch_s), problem.device
+    def latencies(self, cases: Sequence[Case]) -> list[Cost]:
+        """As `estimate` gives them, with the work that the cases share done once."""
+        by_regime, costs = defaultdict(list), dict[int, Cost]()
+        for place, case in enumerate(cases):
+            by_regime[case.regime].append(place)
+        for places in by_regime.values():
+            alike, clock = [cases[place] for place in places], None
+            calibration = self.calibration_for(alike[0].device, alike[0].stack)
+            device = calibration.device if calibration else self.card.as_trained(alike[0].device)
+            peers = calibration.peers if calibration else None
+            steps: Iterable[Adjustable] = (self._adjustable(c, self.corrected(c, device), peers) for c in alike)
+            if sees_kernels_alone(self.card.family) and self.costs == (LATENCY,) and peers is None:
+                steps = pooled(self.ensemble, alike, device, self.card.has_seen(device))
+            for place, case, step in zip(places, alike, steps, strict=True):
+                clock = clock or self._clock(calibration, step.problem)
+                costs[place] = _across_devices(clock.latency(step).cost, case)
+        return [costs[place] for place in range(len(cases))]
 
-        # On a CPU the host's time is part of what was learned, and on a GPU whose rows waited for it.
-        is_bare_gpu = device.kind == "gpu" and not calibration
-        guesses_host = is_bare_gpu and not (self.ensemble.encoding.scales.knows_host(device) and card.has_seen(device))
-        host_factor, host_share = (HOST_FACTOR, path.host_s / latency_s) if guesses_host else (None, 0.0)
-        card = calibration.applied_to(card) if calibration else card
-        spread = spread_of(card, problem, _unfamiliar_share(problem, times), host_share)
-        if calibration:
-            spread = spread.after_calibration(calibration.regimes[0].errors, doubt_of(calibration.covariance, gradient))
-        # However wide the interval, arithmetic cannot outrun the chip.
-        floor_s = np.minimum(times.total_s, problem.roofline_s[:, TERMS.index("matrix")] / _BOOST)
-        quickest_s = np.maximum(times.total_s * spread.low, floor_s * (guesses_host and device.has_data_sheet))
-        is_unknown = problem.family == FAMILIES.index("unknown")
-        slowest_s = times.total_s * np.where(is_unknown, max(_UNKNOWN_OPERATOR_FACTOR, spread.high), spread.high)
-        cost = Cost(
-            value=latency_s * 1e3,
-            low=problem.total_s(quickest_s, 1 / host_factor if host_factor else spread.low) * 1e3,
-            high=problem.total_s(slowest_s, host_factor or spread.high) * 1e3,
-            basis="extrapolated" if spread.reasons else "learned",
-        )
-        return Latency(cost, spread.reasons, problem, times, path)
+    def _clock(self, calibration: Calibration | None, example: Problem) -> Clock:
+        return Clock(self.card.about(LATENCY), self.ensemble.encoding.scales, calibration, example)
 
     def _other_cost(self, name: str, corrected: Corrected) -> tuple[Cost, tuple[str, ...]]:
         problem, card, floor = corrected.problem, self.card.about(name), floor_of(name)
-        spread = spread_of(card, problem, _unfamiliar_share(problem, corrected.times), 0.0)
+        spread = standing_of(card, problem).spread(
+            unfamiliar_share(problem, corrected.times), 0.0, problem.step.is_guessed
+        )
         spread = spread.joined(beyond_range(card, problem.sizes))
         ends = ((corrected.others[name] + floor) * factor - floor for factor in (1, spread.low, spread.high))
         value, low, high = (within_limits(name, end) for end in ends)
@@ -139,11 +133,15 @@ class SummedPredictor:
     @classmethod
     def from_arrays(cls, card: Card, arrays: Mapping[str, NDArray[Any]]) -> "SummedPredictor":
         calibrations = tuple(map(Calibration.from_dict, card.fitted.get("calibrations", ())))
+        if any(peer not in card.devices for each in calibrations for peer in each.peers or ()):
+            raise ValueError("a calibration blends a device that the card lacks")
         return cls(card, members.ensemble_of(card, arrays), calibrations)
 
 
-def _unfamiliar_share(problem: Problem, times: KernelTimes) -> float:
-    return float(problem.shares(times.total_s) @ (1 - times.trust))
+def _across_devices(latency: Cost, case: Case) -> Cost:
+    if (case.settings.devices or 1) == 1:
+        return latency
+    return replace(latency, high=latency.high + _exchange_ms(case), basis="extrapolated")
 
 
 def _exchange_ms(case: Case) -> float:

@@ -55,12 +55,36 @@ class Spread:
         return Spread(math.exp(-low), math.exp(high), reasons)
 
 
-def spread_of(card: Card, problem: Problem, unfamiliar_share: float, host_share: float) -> Spread:
+@dataclass(frozen=True)
+class Standing:
+    """How a way of running models stands to the training data, whatever the model."""
+
+    nearest: Errors | None  # of the regime most like it; None if no device of its kind was seen
+    gaps: Mapping[str, float]  # by reason
+
+    def spread(self, unfamiliar_share: float, host_share: float, is_guessed: bool) -> Spread:
+        if self.nearest is None:
+            return Spread(math.exp(-_NO_DATA_FOR_KIND), math.exp(_NO_DATA_FOR_KIND), tuple(self.gaps))
+        gaps = {
+            **self.gaps,
+            **({"the work that the model does had to be assumed": _GUESSED_WORK} if is_guessed else {}),
+        }
+        reasons = list(gaps)
+        if unfamiliar_share > _NOTABLE_SHARE:
+            reasons.append(f"{unfamiliar_share:.0%} of the device's time is in kernels unlike any that were measured")
+        if host_share > _NOTABLE_SHARE:
+            reasons.append(f"{host_share:.0%} of the time is the host issuing kernels, which no measurement backs")
+        gap = math.hypot(*gaps.values(), _UNFAMILIAR_KERNEL * unfamiliar_share)
+        low = math.hypot(math.log(self.nearest.low), _QUICK_SIDE_SHARE * gap)
+        high = math.hypot(math.log(self.nearest.high), gap)
+        return Spread(math.exp(-low), math.exp(high), tuple(reasons))
+
+
+def standing_of(card: Card, problem: Problem) -> Standing:
     device, step = problem.device, problem.step
     of_kind = [regime for regime in card.regimes if card.devices[regime.device].kind == device.kind]
     if not of_kind:
-        reason = f"the predictor has seen no {device.kind.upper()}"
-        return Spread(math.exp(-_NO_DATA_FOR_KIND), math.exp(_NO_DATA_FOR_KIND), (reason,))
+        return Standing(None, {f"the predictor has seen no {device.kind.upper()}": _NO_DATA_FOR_KIND})
     seen = card.has_seen(device)
     on_device = [regime for regime in of_kind if seen and regime.device == device.name]
     alike = [regime for regime in of_kind if (regime.mode, regime.runtime) == (step.mode, problem.runtime)]
@@ -83,19 +107,7 @@ def spread_of(card: Card, problem: Problem, unfamiliar_share: float, host_share:
         both_half = "16" in step.precision and "16" in nearest.precision
         reason = f"the measurements are {nearest.precision}, not {step.precision}"
         gaps[reason] = _OTHER_HALF_PRECISION if both_half else _OTHER_PRECISION
-
-    if step.is_guessed:
-        gaps["the work that the model does had to be assumed"] = _GUESSED_WORK
-
-    reasons = list(gaps)
-    if unfamiliar_share > _NOTABLE_SHARE:
-        reasons.append(f"{unfamiliar_share:.0%} of the device's time is in kernels unlike any that were measured")
-    if host_share > _NOTABLE_SHARE:
-        reasons.append(f"{host_share:.0%} of the time is the host issuing kernels, which no measurement backs")
-    gap = math.hypot(*gaps.values(), _UNFAMILIAR_KERNEL * unfamiliar_share)
-    low = math.hypot(math.log(nearest.errors.low), _QUICK_SIDE_SHARE * gap)
-    high = math.hypot(math.log(nearest.errors.high), gap)
-    return Spread(math.exp(-low), math.exp(high), tuple(reasons))
+    return Standing(nearest.errors, gaps)
 
 
 def beyond_range(card: Card, sizes: Mapping[str, float]) -> Spread:

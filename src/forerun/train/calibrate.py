@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.errors import ForerunError
-from forerun.models.calibration import TRAITS, Calibration
+from forerun.models.calibration import Calibration
 from forerun.models.card import Errors, Regime
 from forerun.models.case import Case
 from forerun.models.summed import SummedPredictor
-from forerun.train.posterior import NOISE_IN_INTERVAL, fit_posterior, most_informative, prior_of
+from forerun.train.posterior import NOISE_IN_INTERVAL, fit_posterior, most_informative
 
 LEAST_ROWS = 3
 _MOST_FOLDS = 30  # up to here, each row is left out alone
@@ -46,9 +46,9 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
             "Measure about ten: --suggest FILE lists the most telling ones."
         )
     device = base.card.as_trained(rows[0].case.device)
-    prior, steps = prior_of(device), [base.uncalibrated(row.case, device) for row in rows]
+    steps = [base.uncalibrated(row.case, device) for row in rows]
     measured_s = np.array([row.latency_ms for row in rows]) / 1e3
-    before_s = np.array([step.under(np.zeros(len(TRAITS))).total_s for step in steps])
+    before_s = np.array([step.problem.total_s(step.times.total_s) for step in steps])
     if device.has_data_sheet and abs(math.log(ratio := np.median(measured_s / before_s))) > math.log(_LARGEST_FACTOR):
         raise ForerunError(
             f"The timings are {ratio:.3g} times what {device.name} should take. Check the heading's unit, and that "
@@ -59,12 +59,12 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
     after_s, reaches = np.zeros((2, len(rows)))
     for fold in np.unique(folds):
         kept = np.flatnonzero(folds != fold)
-        without = fit_posterior([steps[index] for index in kept], measured_s[kept], prior)
+        without = fit_posterior([steps[index] for index in kept], measured_s[kept])
         for index in np.flatnonzero(folds == fold):
             adjusted = steps[index].under(without.weights)
             after_s[index], reaches[index] = adjusted.total_s, without.reach(adjusted.gradient)
 
-    posterior = fit_posterior(steps, measured_s, prior)
+    posterior = fit_posterior(steps, measured_s)
     widening = max(1.0, float(np.quantile(np.abs(np.log(after_s / measured_s)) / reaches, _LEAST_SHARE_COVERED)))
     reach = math.exp(min(widening * NOISE_IN_INTERVAL * posterior.noise, math.log(_WIDEST_FACTOR)))
     mape_percent = round(100 * float(np.abs(after_s / measured_s - 1).mean()), 2)
@@ -77,6 +77,7 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
         weights=posterior.weights,
         covariance=posterior.covariance * widening**2,
         provenance={"rows": len(rows), "rows_sha256": hashlib.sha256(labels.encode()).hexdigest()},
+        peers=base.peers_of(device),
     )
     checked = [
         Checked(row.model, row.case.graph.step.batch, row.latency_ms, 1e3 * before, 1e3 * after)
@@ -88,4 +89,4 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
 def worth_measuring(base: SummedPredictor, cases: Sequence[Case], count: int) -> list[int]:
     """Places in `cases`, the most telling first."""
     steps = [base.uncalibrated(case, base.card.as_trained(case.device)) for case in cases]
-    return most_informative(steps, count, prior_of(cases[0].device))
+    return most_informative(steps, count)

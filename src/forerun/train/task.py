@@ -62,7 +62,7 @@ class Sample:
 
     def log_errors(self, log_factors: Any = 0.0) -> _Floats:
         """Of predicted over measured, by cost; NaN where it was not measured."""
-        weights, rest = self.linearised(factors := np.exp(log_factors))
+        weights, rest = self.linearised(factors := np.exp(self.inputs.by_output(log_factors)))
         ratios = rest + by_cost((weights * factors).sum(0), len(rest))
         return np.where(np.isnan(self.measured), np.nan, np.log(ratios))
 
@@ -117,6 +117,10 @@ class Task:
     options: Any
     seed: int
     checkpoint: Checkpoint
+
+    @property
+    def costs(self) -> tuple[str, ...]:
+        return tuple(name for name in self.outputs if name != HOST)
 
 
 def without_some_terms(rows: Sequence[NDArray[Any]], terms: int, share: float, random: np.random.Generator) -> Any:

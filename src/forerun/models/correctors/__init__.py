@@ -35,6 +35,11 @@ def reads_edges(family: str) -> bool:
     return family == "gnn" or family not in _BUILT_IN
 
 
+def sees_kernels_alone(family: str) -> bool:
+    """Whether a kernel's factor is the same in any step."""
+    return family == "mlp"
+
+
 @cache
 def plugins() -> Mapping[str, metadata.EntryPoint]:
     return {entry.name: entry for entry in metadata.entry_points(group=PLUGIN_GROUP)}

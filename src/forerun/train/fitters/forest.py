@@ -15,7 +15,6 @@ def fit(task: Task) -> Arrays:
     options: ForestOptions = task.options
     read = [(step_features(sample.inputs), -sample.log_errors()) for sample in task.training]
     features, targets = map(np.array, zip(*read, strict=True))
-    targets = targets[:, np.arange(len(task.outputs)) % targets.shape[1]]  # the host is scaled as latency is
     patterns, pattern_of = np.unique(np.isfinite(targets).T, axis=0, return_inverse=True)
     importance, forests = task.training.importance(), []
     for number, rows in enumerate(patterns):

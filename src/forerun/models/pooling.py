@@ -1,0 +1,45 @@
+"""Corrects many steps at once. The networks of a search space share most kernels, and each is costed only once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from forerun.devices import Device
+from forerun.models.calibration import Adjustable
+from forerun.models.case import Case
+from forerun.models.ensemble import Ensemble, KernelTimes
+from forerun.models.features import KernelTable
+from forerun.models.problem import Problem
+
+_KERNELS_AT_ONCE = 512  # so that the networks' layers stay in the cache
+
+
+def pooled(ensemble: Ensemble, cases: Sequence[Case], device: Device, is_seen: bool) -> Iterator[Adjustable]:
+    """For cases of one regime, and a family that looks at each kernel alone."""
+    tables = [case.kernel_table for case in cases]
+    every = KernelTable(*(np.concatenate([vars(table)[name] for table in tables]) for name in vars(tables[0])))
+    rows = np.column_stack([np.atleast_2d(column.T).T.view(np.uint8) for column in vars(every).values()])
+    places: dict[bytes, int] = {}
+    place_of = np.array([places.setdefault(row, len(places)) for row in rows.view(f"V{rows.shape[1]}")[:, 0].tolist()])
+    first = np.unique(place_of, return_index=True)[1]
+
+    parts = []
+    for start in range(0, len(first), _KERNELS_AT_ONCE):
+        chosen = first[start : start + _KERNELS_AT_ONCE]
+        table, ones = KernelTable(*(column[chosen] for column in vars(every).values())), np.ones(len(chosen))
+        # A second of host time for each kernel comes back as the factor on it.
+        once = replace(cases[0].launches, kernel_of=np.arange(len(chosen)), host_s=ones, waits=ones == 0)
+        found = ensemble.corrected(Problem.of(once, table, cases[0].graph.step, device, cases[0].stack), is_seen)
+        problem, times = found.problem, found.times
+        described = (problem.family, problem.features, problem.roofline_s, problem.flops, problem.host_s)
+        parts.append((*described, times.total_s, times.terms_s, times.trust))
+    columns, start = [np.concatenate(column) for column in zip(*parts, strict=True)], 0
+
+    for case, table in zip(cases, tables, strict=True):
+        own, launches = place_of[start : (start := start + len(table.family))], case.launches
+        family, features, roofline_s, flops, host_factor, *timed = (column.take(own, 0) for column in columns)
+        host_s = launches.host_s * host_factor[launches.kernel_of]
+        by_kernel, by_launch = (family, features, roofline_s, flops), (launches.kernel_of, host_s, launches.waits)
+        step = Problem(*by_kernel, *by_launch, device, problem.stack, problem.runtime, case.graph.step)
+        yield Adjustable(step, KernelTimes(*timed))
