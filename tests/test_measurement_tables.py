@@ -156,3 +156,23 @@ def test_training_on_a_table_lists_what_it_cannot_capture_and_goes_on(forerun_cl
 def test_a_table_that_cannot_train_says_why(forerun_cli, table, tmp_path, text, flags, message):
     command = ("train", "--table", table(text), "--device", "t4", "--out", tmp_path / "out", *flags.split())
     assert message in forerun_cli(*command).error
+
+
+def test_a_mode_with_one_row_is_not_called_learned(forerun_cli, table, tmp_path):
+    header, *rows = products(20, 5).splitlines()
+    text = "\n".join(
+        [f"{header},mode", *(f"{row},infer" for row in rows), "chain:mlp(widths=2048x2048),g2,8192,1,train"]
+    )
+    command = ("train", "--table", table(text), "--device", "t4", "--family", "forest", "--out", tmp_path, "--no-track")
+    regimes = forerun_cli(*command, "--json").json["regimes"]
+    assert [regime["own_rows"] for regime in regimes] == [16, 1]
+    answer = forerun.predict("chain:mlp(widths=2048x2048)", device="t4", batch=8192, mode="train", predictor=tmp_path)
+    assert answer.costs["latency_ms"].basis == "extrapolated" and answer.costs["latency_ms"].high > 1000
+    assert "It replaced the predictor" in forerun_cli(*command, "--no-test").out
+
+
+def test_steps_that_the_prior_takes_for_host_bound_are_learned_all_the_same(forerun_cli, table, tmp_path):
+    rows = (f"chain:mlp(widths={n}x{n}x{n}),g{i % 6},{n * n / 2e6}" for i, n in enumerate(range(512, 1600, 32)))
+    command = ("train", "--table", table("\n".join(["model,group,latency_ms", *rows])), "--device", "rtx4090")
+    report = forerun_cli(*command, "--family", "trees", "--out", tmp_path / "out", "--no-track", "--json").json
+    assert report["metrics"]["latency_ms"]["predictor"]["mape_percent"] < 10

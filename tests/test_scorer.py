@@ -68,9 +68,9 @@ def test_bad_input_is_named(ask, message):
 
 def test_the_search_example_keeps_to_its_budget(capsys, monkeypatch):
     monkeypatch.setattr(
-        "sys.argv", ["search", "--device", "rtx4090", "--batch", "256", "--budget-ms", "30", "--trials", "14"]
+        "sys.argv", ["search", "--device", "rtx4090", "--batch", "256", "--budget-ms", "11", "--trials", "14"]
     )
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "latency_search.py"), run_name="__main__")
     counted, model, _ = capsys.readouterr().out.splitlines()
     assert 0 < int(re.match(r"\d+", counted)[0]) < 14
-    assert forerun.predict(model, device="rtx4090", batch=256).costs["latency_ms"].high <= 9
+    assert forerun.predict(model, device="rtx4090", batch=256).costs["latency_ms"].high <= 11

@@ -31,7 +31,7 @@ _SUSPECT_FACTOR = 2.5
 
 class Outcome(NamedTuple):
     device: str
-    has_data_sheet: bool
+    had_prediction: bool  # not if it has no data sheet, and was not trained on
     rows: list[Checked]
 
 
@@ -140,7 +140,8 @@ class Calibrator:
             for row in checked
             if not 1 / _SUSPECT_FACTOR < row.measured_ms / row.after_ms < _SUSPECT_FACTOR
         ]
-        return Outcome(self._device.name, self._device.has_data_sheet, checked)
+        had_prediction = self._device.has_data_sheet or predictor.card.has_seen(self._device)
+        return Outcome(self._device.name, had_prediction, checked)
 
     def _locate(self, name: str) -> tuple[Device, str]:
         """Other devices' rows are only counted, so an unknown one is no fault."""

@@ -176,4 +176,5 @@ def _fact(name: str, cost: Cost) -> list[str]:
     stem, _, suffix = name.rpartition("_")
     label, unit = (stem, _UNITS[suffix]) if suffix in _UNITS else (name, "")
     value, low, high = map(in_binary_units if suffix == "bytes" else significant, (cost.value, cost.low, cost.high))
-    return [label.replace("_", " ").capitalize(), f"{value}{unit}  (90% interval {low} to {high}{unit}, {cost.basis})"]
+    label = label.upper() if label in ("lut", "ff", "dsp", "bram") else label.replace("_", " ").capitalize()
+    return [label, f"{value}{unit}  (90% interval {low} to {high}{unit}, {cost.basis})"]

@@ -66,9 +66,8 @@ def calibrate(
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:
-    """A device with no data sheet had no prediction before."""
     rows: list[dict[str, Any]] = [
-        row._asdict() | ({} if outcome.has_data_sheet else {"before_ms": None}) for row in outcome.rows
+        row._asdict() | ({} if outcome.had_prediction else {"before_ms": None}) for row in outcome.rows
     ]
     errors = {
         when: rows[0][key] and 100 * statistics.mean(abs(row[key] / row["measured_ms"] - 1) for row in rows)

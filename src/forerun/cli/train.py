@@ -102,11 +102,12 @@ def _validation(card: "Card", costs: tuple[str, ...]) -> list[str]:
     rows = [["Cost", "Device", "Stack", "Mode", "Runtime", "Precision", "Rows", "MAPE", "90% interval"]]
     for cost in (costs[0], *card.other_costs):
         about = card.about(cost)
-        named = [([r.device, r.stack, r.mode, r.runtime, r.precision], r.errors) for r in about.regimes]
-        named += [([f"a new {kind.upper()}", *[""] * 4], errors) for kind, errors in about.unseen_device.items()]
-        for names, errors in named:
-            interval = f"x{errors.low:.2f} to x{errors.high:.2f}"
-            rows.append([cost, *names, f"{errors.rows:,}", f"{errors.mape_percent:.1f}%", interval])
+        named = [([r.device, r.stack, r.mode, r.runtime, r.precision], r.errors, r.own_rows) for r in about.regimes]
+        named += [([f"a new {kind.upper()}", *[""] * 4], found, None) for kind, found in about.unseen_device.items()]
+        for names, errors, own_rows in named:
+            count = errors.rows if own_rows is None else own_rows
+            mape = f"{errors.mape_percent:.1f}%" if count else ""
+            rows.append([cost, *names, f"{count:,}", mape, f"x{errors.low:.2f} to x{errors.high:.2f}"])
     return ["Errors on the validation folds, which set the intervals", *aligned(rows, (6, 7), "  ")]
 
 
@@ -117,7 +118,7 @@ def _test(card: "Card", out: Path) -> list[str]:
 
     if not card.metrics:
         return []
-    rows = [["Cost", "Rows", card.family, "In its interval", "FLOPs", "Roofline", "Look-up table"]]
+    rows = [["Cost", "Rows", "This predictor", "In its interval", "FLOPs", "Roofline", "Look-up table"]]
     for cost, found in card.metrics.items():
         own, *others = (f"{found[who]['mape_percent']:,.1f}%" for who in (OWN, *BASELINES))
         rows.append([cost, f"{found['rows']:,}", own, f"{found[OWN]['coverage_percent']:.0f}%", *others])

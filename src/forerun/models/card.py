@@ -35,7 +35,8 @@ class Regime:
     mode: str
     runtime: str
     precision: str
-    errors: Errors  # on families left out
+    errors: Errors  # on families left out; with few such rows, they include other regimes'
+    own_rows: int | None = None  # of those; not recorded before format 3
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Regime":

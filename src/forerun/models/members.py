@@ -58,6 +58,8 @@ def ensemble_of(card: Card, arrays: _Arrays) -> Ensemble:
     if not log_factors or card.features != (*FAMILIES, *FEATURES) or not set(outputs) <= {*COSTS, HOST}:
         raise ValueError("the weights do not fit the card")
     encoding = Encoding(card.terms, outputs, Scales(card.devices, dict(card.fitted.get("scales", {}))))
+    if set(card.other_costs) != set(encoding.costs[1:]):
+        raise ValueError("a cost has no errors on the card")
     ensemble = Ensemble(log_factors, tuple(member_of(by_member[place]) for place in sorted(by_member)), encoding)
     # Trying it finds arrays of the wrong shape, whatever the family.
     if not np.isfinite([ensemble.corrected(_trial(card)).value(cost) for cost in encoding.costs]).all():

@@ -27,6 +27,7 @@ _PER_DOUBLING_OF_BALANCE = math.log(1.3)
 _QUICK_SIDE_SHARE = 0.6
 _PER_DOUBLING_OF_SIZE = math.log(1.1)
 _GUESSED_WORK = math.log(2)
+_ROWS_TO_JUDGE_BY = 10
 _NOTABLE_SHARE = 0.2
 _POOR_CALIBRATION_PERCENT = 35
 _NOTABLE_DOUBT = 2  # times the width for a step like the measured ones
@@ -99,6 +100,9 @@ def standing_of(card: Card, problem: Problem) -> Standing:
         gaps[f"{problem.stack} was not measured on {device.name}"] = _OTHER_STACK
     elif nearest in on_device and nearest in alike and nearest.stack != problem.stack:
         gaps[f"{what} was measured on {nearest.stack}, not on {problem.stack}"] = _OTHER_STACK
+    if nearest in on_device and nearest in alike and (own := nearest.own_rows) is not None and own < _ROWS_TO_JUDGE_BY:
+        reason = f"only {own} of the rows left out in training are {what} on {device.name}"
+        gaps[reason] = _NEVER_MEASURED * (1 - own / _ROWS_TO_JUDGE_BY)
     if not alike:
         gaps[f"{what} was not measured on any {device.kind.upper()}"] = _NEVER_MEASURED
     elif seen and nearest not in on_device:

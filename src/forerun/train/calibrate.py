@@ -49,7 +49,8 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
     steps = [base.uncalibrated(row.case, device) for row in rows]
     measured_s = np.array([row.latency_ms for row in rows]) / 1e3
     before_s = np.array([step.problem.total_s(step.times.total_s) for step in steps])
-    if device.has_data_sheet and abs(math.log(ratio := np.median(measured_s / before_s))) > math.log(_LARGEST_FACTOR):
+    is_known = device.has_data_sheet or base.card.has_seen(device)
+    if is_known and abs(math.log(ratio := np.median(measured_s / before_s))) > math.log(_LARGEST_FACTOR):
         raise ForerunError(
             f"The timings are {ratio:.3g} times what {device.name} should take. Check the heading's unit, and that "
             "each step was timed until the device was idle. If they are right, calibrate under a new --device name."

@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from filelock import FileLock
 from numpy.typing import NDArray
 
-from forerun._paths import write_atomically
+from forerun._paths import home, write_atomically
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -59,6 +61,19 @@ class Checkpoint:
             if self.path:
                 return float(self.path.with_suffix(".progress").read_text())
         return 0.0
+
+
+@contextmanager
+def checkpoint_folder(name: str) -> Iterator[Path]:
+    """It is removed only if all goes well. A second run of the same fit waits, or each would resume the other's."""
+    folder = home() / "cache" / "checkpoints" / name
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder.with_suffix(".lock")))
+            folder.mkdir(exist_ok=True)
+        yield folder
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def with_prefix(prefix: str, arrays: Mapping[str, Any]) -> Arrays:

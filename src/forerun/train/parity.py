@@ -29,7 +29,7 @@ def save(scored: Sequence[Scored], card: Card, folder: Path) -> None:
     if not card.metrics:
         return
     columns, rows = min(_COLUMNS, len(card.metrics)), -(-len(card.metrics) // _COLUMNS)
-    figure = Figure(figsize=(5.2 * columns, 5.2 * rows), dpi=110, layout="constrained")
+    figure = Figure(figsize=(5.2 * columns, 5.2 * rows + 0.6), dpi=110, layout="constrained")
     split = card.provenance["recipe"].get("split", "grouped")
     title = f"{card.name} ({card.family}), on {'families left out' if split == 'grouped' else 'a random split'}"
     figure.suptitle(printable(title), parse_math=False, fontweight="bold", wrap=True)
@@ -49,6 +49,7 @@ def _draw(axes: Any, cost: str, scored: Sequence[Scored], devices: list[str]) ->
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     figures = np.array([(s.measured, s.predicted.value, s.predicted.low, s.predicted.high) for s in scored])
+    zeros = f" (0 is drawn at {floor_of(cost):g})" if not figures[:, 0].all() else ""
     figures, label = figures.clip(floor_of(cost)), cost
     if cost.endswith("_bytes"):
         figures, label = figures / 2**20, cost.replace("_bytes", "_mib")
@@ -64,11 +65,11 @@ def _draw(axes: Any, cost: str, scored: Sequence[Scored], devices: list[str]) ->
         axes.scatter(measured, value, s=22 if is_few else 9, marker=marker, linewidths=0, label=name, **style)
         if is_few:
             axes.vlines(measured, low, high, linewidth=0.8, **style)
-    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, box_aspect=1)
-    axes.set(xlabel=f"measured {label}", ylabel=f"predicted {label}" + ", with its 90% interval" * is_few)
+    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+    axes.set(xlabel=f"measured {label}{zeros}", ylabel=f"predicted {label}" + ", with its 90% interval" * is_few)
     span = ends[1] / ends[0]
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 2, 5) if span > 6 else range(1, 10)))
+        axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 2, 5) if span > 12 else range(1, 10)))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axis.set_minor_formatter(NullFormatter())
     axes.legend(loc="upper left", frameon=False, fontsize="small")

@@ -77,6 +77,11 @@ def train_predictor(recipe: Recipe, out: Path, progress: Progress = silent, run:
         origin = provenance(recipe, each_row(seen), split.test) | ({"tuning": tuning.to_dict()} if tuning else {})
         predictor, curves, resumed = train_summed(recipe, corpus(), split, origin, progress)
         notes += ["It went on from the checkpoints of an earlier run."] * resumed
+    notes += [
+        f"{device} is not learned: all of its rows are in test families. Measure more families on it, or change --seed."
+        for device in sorted({row.device for row in each_row(kept_back)} - predictor.card.devices.keys())
+    ]
+    notes += [f"It replaced the predictor that was in {out}."] * (out / "card.json").exists()
     save_predictor(predictor, out)
     (out / parity.FILE).unlink(missing_ok=True)  # an earlier predictor's
     if run.scores_test:
@@ -84,6 +89,7 @@ def train_predictor(recipe: Recipe, out: Path, progress: Progress = silent, run:
         card = replace(predictor.card, metrics=scoring.metrics_of(scored), valid_range=corpus().valid_range)
         save_predictor(predictor := replace(predictor, card=card), out)
         parity.save(scored, card, out)
+        notes += scoring.lost_to_baselines(card.metrics, recipe.family)
     return Outcome(predictor.card, notes, curves, tuning)
 
 

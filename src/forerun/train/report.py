@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from forerun.data.measurement import Measurement
 from forerun.data.sources import public_sources
@@ -13,21 +14,32 @@ from forerun.models.card import COVERAGE, Errors
 from forerun.train.recipe import Recipe
 from forerun.workloads.cache import library_versions
 
+_ENDS = ((1 - COVERAGE) / 2, (1 + COVERAGE) / 2)
+_ROWS_FOR_QUANTILES = 19  # a new row falls above the largest of n with a chance of 1 in n + 1
+_WIDEST_LOG = 9
 _ROWS_FOR_OWN_INTERVAL = 40  # with fewer, a regime borrows the errors of its device, or else of all rows
 
 
 def regime_errors(regime: tuple[str, ...], ratios: Mapping[tuple[str, ...], list[float]]) -> Errors:
     """A regime's key starts with its device."""
     of_device = [ratio for key, found in ratios.items() if key[0] == regime[0] for ratio in found]
-    for candidates in (ratios.get(regime, []), of_device):
-        if len(candidates) >= _ROWS_FOR_OWN_INTERVAL:
-            return errors_of(candidates)
-    return errors_of([ratio for found in ratios.values() for ratio in found])
+    if len(own := ratios.get(regime, [])) >= _ROWS_FOR_OWN_INTERVAL:
+        return errors_of(own)
+    is_enough = len(of_device) >= _ROWS_FOR_OWN_INTERVAL
+    borrowed = errors_of(of_device if is_enough else [ratio for found in ratios.values() for ratio in found])
+    if not own:
+        return borrowed
+    low, high = np.quantile(own, _ENDS).round(4).tolist()  # so that other regimes cannot hide this one's misses
+    return Errors(borrowed.rows, errors_of(own).mape_percent, min(low, borrowed.low), max(high, borrowed.high))
 
 
 def errors_of(measured_over_predicted: Sequence[float]) -> Errors:
     ratios = np.array(measured_over_predicted)
-    low, high = np.quantile(ratios, [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2])
+    ends = np.log(np.quantile(ratios, _ENDS, method="weibull"))
+    if len(ratios) < _ROWS_FOR_QUANTILES:
+        reach = stdtrit(len(ratios), _ENDS[1]) * np.sqrt(np.mean(np.log(ratios) ** 2))  # Student's t
+        ends = np.array([min(ends[0], -reach), max(ends[1], reach)])
+    low, high = np.exp(ends.clip(-_WIDEST_LOG, _WIDEST_LOG))
     mape_percent = 100 * np.abs(1 / ratios - 1).mean()
     return Errors(len(ratios), round(float(mape_percent), 2), round(min(1.0, low), 4), round(max(1.0, high), 4))
 

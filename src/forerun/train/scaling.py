@@ -35,13 +35,13 @@ def fit_scales(corpus: Corpus) -> Scales:
 def _with_host(
     measured_ms: NDArray[np.float64], host_ms: NDArray[np.float64], busy_ms: NDArray[np.float64]
 ) -> dict[str, float]:
-    """A step takes about the longer of the two times. Nothing is returned if too few rows waited for the host."""
+    """A step takes about the longer of the two times. Empty if few rows wait for the host, as fitted or as given."""
     every = slice(None, None, -(-len(measured_ms) // _GRID_ROWS))
     host, busy = (np.log(part[every] / measured_ms[every]) + _GRID[:, None] for part in (host_ms, busy_ms))
     misfit = np.abs(np.maximum(host[:, None], busy[None])).mean(2)
     misfit += _PULL_TO_DATA_SHEET * np.add.outer(np.abs(_GRID), np.abs(_GRID))
     best_host, best_busy = np.unravel_index(misfit.argmin(), misfit.shape)
-    waits = host[best_host] > busy[best_busy]
+    waits = (host[best_host] > busy[best_busy]) | (host_ms[every] > busy_ms[every])
     if waits.sum() < max(_LEAST_WAITING_ROWS, _LEAST_WAITING_SHARE * len(waits)):
         return {}
     return {HOST: math.exp(_GRID[best_host]), LATENCY: math.exp(_GRID[best_busy])}

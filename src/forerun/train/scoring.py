@@ -19,6 +19,7 @@ from forerun.train.fitters import BASELINES, family_named
 from forerun.train.summed import Job, encoding_of, ensemble, is_worth_workers, run_job
 
 OWN = "predictor"  # beside the baselines' names
+_CLEAR_LOSS = 1.5  # times a baseline's error
 
 
 class Scored(NamedTuple):
@@ -74,6 +75,15 @@ def metrics_of(scored: Sequence[Scored]) -> dict[str, Any]:
         covered = [each.predicted.low <= each.measured <= each.predicted.high for each in found]
         metrics[cost][OWN]["coverage_percent"] = _rounded(100 * np.mean(covered))
     return metrics
+
+
+def lost_to_baselines(metrics: Mapping[str, Any], family: str) -> list[str]:
+    notes = []
+    for cost, found in metrics.items():
+        percent, best = min((found[name]["mape_percent"], name) for name in BASELINES)
+        if best != family and found[OWN]["mape_percent"] > _CLEAR_LOSS * percent + 1:
+            notes.append(f"On {cost}, the baseline {best} does clearly better. Add rows, or train the family {best}.")
+    return notes
 
 
 def _rounded(value: Any) -> float:

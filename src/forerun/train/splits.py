@@ -55,7 +55,7 @@ def split_groups(groups: Iterable[str], test_share: float, folds: int, seed: int
     if (folds := min(folds, len(ordered) - tested)) < 2:
         raise ForerunError(
             f"The data has {len(sizes)} model families, too few of them small enough for a test split and two folds. "
-            "Add families."
+            "Kernels and generated networks do not count, unless a group column names theirs. Add families."
         )
     return Split(
         frozenset(ordered[:tested]), tuple(frozenset(ordered[tested + fold :: folds]) for fold in range(folds))

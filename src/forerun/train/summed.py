@@ -5,11 +5,10 @@ member for a device leaves that device out too, and its errors set the intervals
 """
 
 import hashlib
-import shutil
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun._paths import home
 from forerun._progress import Progress
 from forerun._workers import map_in_workers
 from forerun.errors import ForerunError
@@ -31,7 +29,7 @@ from forerun.models.inputs import Encoding
 from forerun.models.members import fitted_of, member_arrays, member_of
 from forerun.models.network import FEATURES
 from forerun.models.summed import SummedPredictor
-from forerun.train.checkpoint import Checkpoint, under_prefix, with_prefix
+from forerun.train.checkpoint import Checkpoint, checkpoint_folder, under_prefix, with_prefix
 from forerun.train.corpus import Corpus
 from forerun.train.fitters import family_named, fitter_of
 from forerun.train.recipe import Recipe
@@ -132,12 +130,11 @@ def train_summed(recipe: Recipe, corpus: Corpus, split: Split, provenance: Any, 
     encoding, jobs = encoding_of(corpus, recipe.family), member_jobs(recipe, split)
     jobs += _device_jobs(recipe, corpus, jobs)
     digest = hashlib.sha256(repr((corpus.digest, recipe.to_dict())).encode()).hexdigest()[:20]
-    resumed = any((folder := home() / "cache" / "checkpoints" / digest).glob("*.done")) or any(folder.glob("*.state"))
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    jobs = [replace(job, checkpoint=Checkpoint(folder / f"{number}.state")) for number, job in enumerate(jobs)]
-    with _progress_of(jobs, progress):
-        results = list(map_in_workers(partial(run_job, corpus, encoding), jobs, is_worth_workers(corpus)))
+    with checkpoint_folder(digest) as folder:
+        resumed = any(folder.glob("*.done")) or any(folder.glob("*.state"))
+        jobs = [replace(job, checkpoint=Checkpoint(folder / f"{number}.state")) for number, job in enumerate(jobs)]
+        with _progress_of(jobs, progress):
+            results = list(map_in_workers(partial(run_job, corpus, encoding), jobs, is_worth_workers(corpus)))
     done = [(job, fitted) for job, fitted in zip(jobs, results, strict=True) if fitted]
     first, *others = (_validation(corpus, done, column) for column in range(len(corpus.costs)))
     card = Card(
@@ -154,7 +151,6 @@ def train_summed(recipe: Recipe, corpus: Corpus, split: Split, provenance: Any, 
         valid_range=corpus.valid_range,
     )
     members = [fitted for job, fitted in done if not job.device]
-    shutil.rmtree(folder, ignore_errors=True)
     predictor = SummedPredictor(card, ensemble(jobs[0], [each.member for each in members], encoding))
     return Trained(predictor, [each.curve for each in members], resumed)
 
@@ -179,7 +175,7 @@ def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int)
         )
     measured = {corpus.regimes[place] for place in corpus.regime_of[np.isfinite(corpus.measured[:, column])].tolist()}
     keys: list[tuple[str, str, str, str, str]] = sorted(measured)
-    regimes = tuple(Regime(*key, regime_errors(key, by_regime)) for key in keys)
+    regimes = tuple(Regime(*key, regime_errors(key, by_regime), len(by_regime.get(key, ()))) for key in keys)
     return Validation(regimes, {kind: errors_of(ratios) for kind, ratios in sorted(by_kind.items())})
 
 

@@ -68,7 +68,7 @@ def import_table(found: Measurements, dataset: Dataset, progress: Progress) -> t
             why = kept.note or f"it is marked {kept.status if kept.rebuild is Rebuild.EXACT else kept.rebuild}."
             notes.append(f"Row {number} ({row.model}) is left out: {why}")
         elif row.group not in ("", kept.group):
-            notes.append(f"Row {number} is stored already, in the group {kept.group}. To change it, use a new --out.")
+            notes.append(f"Row {number} is stored already, in the group {kept.group}, and stays in that one.")
     return added, notes
 
 
