@@ -1,7 +1,4 @@
-"""Every call to CUDA and NVML, and no logic. None of them changes a card's settings.
-
-This file has been checked against PyTorch's and NVML's documentation, but has never run on a GPU.
-"""
+"""Every call to CUDA and NVML, and no logic. None of them changes a card's settings."""
 
 import json
 import tempfile
