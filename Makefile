@@ -12,6 +12,7 @@ test: .venv/installed-with-extras
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/forerun eval check
 	$(BIN)/pytest
 
 $(BIN)/python:

@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import small_task
 from hypothesis import settings
 
 from forerun.cli import main
 from forerun.collectors.machine import Machine
+from forerun.eval.task import read_task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -75,3 +77,17 @@ def probes_folder(tmp_path_factory):
 @pytest.fixture
 def probed(probes_folder, home):
     shutil.copytree(probes_folder, home)
+
+
+@pytest.fixture(scope="session")
+def small_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_HOME", str(tmp_path_factory.mktemp("pinning")))
+        return small_task.make(tmp_path_factory.mktemp("task")).folder
+
+
+@pytest.fixture
+def small(small_folder, tmp_path, monkeypatch):
+    """A copy of the small task, in the folder `small` of the working folder."""
+    monkeypatch.chdir(tmp_path)
+    return read_task(shutil.copytree(small_folder, tmp_path / "small"))

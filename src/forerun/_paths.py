@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def content(folder: str) -> Path:
-    """Return a content folder (`collectors`, `data`, `models`, `train`) of the wheel or of the checkout."""
+    """Return a content folder (`collectors`, `data`, `eval`, `models`, `train`) of the wheel or of the checkout."""
     package = Path(__file__).resolve().parent
     packaged = package / "_content"
     return (packaged if packaged.is_dir() else package.parents[1]) / folder

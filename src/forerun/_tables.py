@@ -29,7 +29,7 @@ def _read(path: str | os.PathLike[str], device: str | None, kind: str | None) ->
 
     def locate(name: str) -> tuple[Device, str]:
         try:
-            return located(place_of(name), panel)
+            return located(place_of(name, panel), panel)
         except UnknownDeviceError as error:
             if kind is None:
                 raise ForerunError(f"{error} For a device with no data sheet, add --kind cpu or --kind gpu.") from error

@@ -1,14 +1,15 @@
 """The `forerun` command. Commands import what they need when they run, to keep `--help` quick."""
 
+import errno
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from forerun import __version__
 from forerun._text import printable
-from forerun.cli import calibrate, collect, data, devices, fit, measure, predict, train
+from forerun.cli import calibrate, collect, data, devices, evaluate, fit, measure, predict, train
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +21,7 @@ app.command()(devices.devices)
 app.add_typer(data.app, name="data")
 app.command()(train.train)
 app.command()(calibrate.calibrate)
+app.add_typer(evaluate.app, name="eval")
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,5 +47,13 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="forerun")
     except ForerunError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        raise SystemExit(2) from None
+        _refuse(str(error))
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:  # which even asking whether a path exists can raise
+            raise
+        _refuse(f"The path {str(error.filename)[:60]}... is too long. Choose a shorter one.")
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    raise SystemExit(2)

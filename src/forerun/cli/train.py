@@ -74,6 +74,7 @@ def train(
         raise typer.Exit(_INTERRUPTED) from None
     if as_json:
         card = outcome.card.to_dict()
+        card["provenance"] = {key: value for key, value in card["provenance"].items() if key != "seen"}
         print_json(
             {key: card[key] for key in ("name", "family", "metrics", "regimes", "provenance")} | {"warnings": notes}
         )

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from filelock import FileLock
 
 from forerun._paths import content, home, write_atomically
@@ -124,6 +125,11 @@ class Dataset:
         """Every row once, in order of sample id."""
         return sorted(self.stream(), key=lambda row: row.sample_id)
 
+    def rows_with(self, sample_ids: Iterable[str]) -> dict[str, Measurement]:
+        """By id, those that are here. The other rows cost little to pass over."""
+        parts = self._unread(set(), None, pa.array(sample_ids, pa.string()))
+        return {record["sample_id"]: measurement_of(record) for records in parts for record in records}
+
     def add_graph(self, graph: Graph) -> str:
         path = self.graph_path(graph.content_hash)
         if not path.exists():
@@ -174,13 +180,13 @@ class Dataset:
             return sorted(name for name in names if name.endswith(".parquet") and not name.startswith("."))
         return []
 
-    def _unread(self, read: set[str], columns: list[str] | None) -> Iterator[list[dict[str, Any]]]:
+    def _unread(self, read: set[str], columns: list[str] | None, ids: Any = None) -> Iterator[list[dict[str, Any]]]:
         """Each part's records, except those in `read`, which is kept up to date. Follows parts that are merged."""
         while unread := (parts := set(self._parts())) - read:
             read.intersection_update(parts)
             for name in sorted(unread):
                 with suppress(FileNotFoundError):
-                    yield read_part(self.folder / "rows" / name, columns)
+                    yield read_part(self.folder / "rows" / name, columns, ids)
                 read.add(name)
 
     def _write_part(self, records: list[dict[str, Any]], prefix: str) -> None:

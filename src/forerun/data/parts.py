@@ -47,19 +47,29 @@ def part_bytes(records: list[dict[str, Any]]) -> bytes:
     return bytes(sink.getvalue().to_pybytes())
 
 
-def read_part(part: Path, columns: list[str] | None = None) -> list[dict[str, Any]]:
-    """A column that the part lacks is left out. Raises FileNotFoundError if the part has just been compacted."""
+def read_part(part: Path, columns: list[str] | None = None, ids: Any = None) -> list[dict[str, Any]]:
+    """A column that the part lacks is left out, and with `ids`, an Arrow array, so are all other rows.
+
+    Raises FileNotFoundError if the part has just been compacted.
+    """
     try:
         with pq.ParquetFile(pa.BufferReader(part.read_bytes())) as file:
             if int((file.schema_arrow.metadata or {})[_VERSION_KEY]) > FORMAT_VERSION:
                 raise ForerunError(f"{part} is in a newer dataset format. Upgrade Forerun to open it.")
-            return list(file.read(columns, use_threads=False).to_pylist())
+            table = file.read(columns, use_threads=False)
+            return list((table if ids is None else _with_ids(table, ids)).to_pylist())
     except FileNotFoundError:
         raise
     except (pa.ArrowException, OSError, KeyError, ValueError) as error:
         raise ForerunError(
             f"{part} is damaged or is not Forerun's. Move it away; importing or collecting again restores its rows."
         ) from error
+
+
+def _with_ids(table: Any, ids: Any) -> Any:
+    import pyarrow.compute as pc
+
+    return table.filter(pc.is_in(table["sample_id"], ids))
 
 
 def record_of(row: Measurement) -> dict[str, Any]:

@@ -46,21 +46,21 @@ def export_csv(dataset: Dataset, path: Path) -> int:
     if path.exists():
         raise ForerunError(f"{path} exists already. Remove it, or choose another --out.")
     header = [*LEADING_COLUMNS, *NAMES, *COSTS, *TRAILING_COLUMNS, "details"]
-    return _write_csv(path, header, map(_cells, dataset.stream()))
+    return write_csv(path, header, map(_cells, dataset.stream()))
 
 
 def write_table(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
     header = list(dict.fromkeys(name for record in records for name in record))
-    _write_csv(path, header, (map(record.get, header) for record in records))
+    write_csv(path, header, (map(record.get, header) for record in records))
 
 
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> int:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> int:
     draft, count = path.with_name(f".{path.name}.tmp"), 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("w", newline="", encoding="utf-8") as file:
-                writer = csv.writer(file)
+                writer = csv.writer(file, lineterminator="\n")
                 writer.writerow(header)
                 for row in rows:
                     writer.writerow(map(_inert, row))

@@ -14,6 +14,7 @@ from forerun.models.card import Errors, Regime
 from forerun.models.case import Case
 from forerun.models.summed import SummedPredictor
 from forerun.train.posterior import NOISE_IN_INTERVAL, fit_posterior, most_informative
+from forerun.train.seen import fingerprint
 
 LEAST_ROWS = 3
 _MOST_FOLDS = 30  # up to here, each row is left out alone
@@ -77,7 +78,11 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
         regimes=tuple(Regime(device.name, *run, errors) for run in sorted(runs)),
         weights=posterior.weights,
         covariance=posterior.covariance * widening**2,
-        provenance={"rows": len(rows), "rows_sha256": hashlib.sha256(labels.encode()).hexdigest()},
+        provenance={
+            "rows": len(rows),
+            "rows_sha256": hashlib.sha256(labels.encode()).hexdigest(),
+            "seen": fingerprint((row.model, device.name) for row in rows),
+        },
         peers=base.peers_of(device),
     )
     checked = [

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,9 +29,13 @@ _JOBS_WORTH_WORKERS = 8
 _NEED_NO_GRAPH = ("kernel:", "nas:")
 
 
+@lru_cache(maxsize=2**16)
+def matches(text: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(text, pattern) for pattern in patterns)
+
+
 def rows_of(recipe: Recipe) -> Rows:
     """Those with any of the recipe's costs, in order of sample id."""
-    matches = cache(lambda text, patterns: any(fnmatchcase(text, pattern) for pattern in patterns))
 
     def teaches(row: Measurement) -> bool:
         return (

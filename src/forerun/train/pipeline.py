@@ -50,10 +50,13 @@ class Outcome:
     tuning: Tuning | None = None
 
 
-def train_predictor(recipe: Recipe, out: Path, progress: Progress = silent, run: Run | None = None) -> Outcome:
+def train_predictor(
+    recipe: Recipe, out: Path, progress: Progress = silent, run: Run | None = None, rows: Rows | None = None
+) -> Outcome:
+    """`rows` takes the place of those that the recipe chooses."""
     run, specialist = run or Run(), _SPECIALISTS.get(recipe.family)
     require_possible(recipe, out, run)
-    rows = rows_of(recipe)
+    rows = rows_of(recipe) if rows is None else rows
     if specialist:
         rows = tabular.teaching_rows(recipe, rows)
         split = split_each_set(each_row(rows), recipe.test_share, recipe.folds, recipe.seed)
@@ -100,7 +103,7 @@ def require_possible(recipe: Recipe, out: Path, run: Run) -> None:
         require_tunable(recipe, run.executor)
 
 
-def require_writable(out: Path) -> None:
+def require_writable(out: Path, flag: str = "--out") -> None:
     existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise ForerunError(f"Cannot write to {out}: {existing} is not a writable folder. Choose another --out.")
+        raise ForerunError(f"Cannot write to {out}: {existing} is not a writable folder. Choose another {flag}.")

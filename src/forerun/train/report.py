@@ -12,6 +12,7 @@ from forerun.data.measurement import Measurement
 from forerun.data.sources import public_sources
 from forerun.models.card import COVERAGE, Errors
 from forerun.train.recipe import Recipe
+from forerun.train.seen import fingerprint
 from forerun.workloads.cache import library_versions
 
 _ENDS = ((1 - COVERAGE) / 2, (1 + COVERAGE) / 2)
@@ -44,9 +45,13 @@ def errors_of(measured_over_predicted: Sequence[float]) -> Errors:
     return Errors(len(ratios), round(float(mape_percent), 2), round(min(1.0, low), 4), round(max(1.0, high), 4))
 
 
+def labels_sha256(rows: Iterable[Measurement], costs: Sequence[str]) -> str:
+    labels = sorted((row.sample_id, *map(row.costs.get, costs)) for row in rows)
+    return hashlib.sha256(json.dumps(labels).encode()).hexdigest()
+
+
 def provenance(recipe: Recipe, rows: Iterable[Measurement], test_groups: Collection[str]) -> dict[str, Any]:
-    rows, sources = sorted(rows, key=lambda row: row.sample_id), public_sources()
-    labels = json.dumps([(row.sample_id, *(row.costs.get(cost) for cost in recipe.costs)) for row in rows])
+    rows, sources = list(rows), public_sources()
     return {
         "sources": [
             {"name": name}
@@ -54,8 +59,9 @@ def provenance(recipe: Recipe, rows: Iterable[Measurement], test_groups: Collect
             for name in sorted({row.source for row in rows})
         ],
         "rows": len(rows),
-        "rows_sha256": hashlib.sha256(labels.encode()).hexdigest(),
+        "rows_sha256": labels_sha256(rows, recipe.costs),
         "test_groups": sorted(test_groups),
         "recipe": recipe.to_dict(),
         "libraries": library_versions(),
+        "seen": fingerprint((row.model, row.device) for row in rows),
     }

@@ -43,15 +43,19 @@ def _union(parts: Iterable[frozenset[str]]) -> frozenset[str]:
     return frozenset[str]().union(*parts)
 
 
+def shuffling_key(seed: int, text: str) -> bytes:
+    return hashlib.sha256(f"{seed}:{text}".encode()).digest()
+
+
 def split_groups(groups: Iterable[str], test_share: float, folds: int, seed: int) -> Split:
     """`groups` has one entry a row. Families are ordered by a hash, so the split owes nothing to their labels."""
     sizes = Counter(group for group in groups if not group.startswith(_BUILT_IN))
     limit = max(_LARGEST_HELD_OUT_SHARE, 2 / max(1, len(sizes))) * sizes.total()
     ordered = sorted(
         (group for group, size in sizes.items() if size <= limit),
-        key=lambda group: hashlib.sha256(f"{seed}:{group}".encode()).digest(),
+        key=lambda group: shuffling_key(seed, group),
     )
-    tested = max(1, round(test_share * len(ordered)))
+    tested = max(1, round(test_share * len(ordered))) if test_share else 0
     if (folds := min(folds, len(ordered) - tested)) < 2:
         raise ForerunError(
             f"The data has {len(sizes)} model families, too few of them small enough for a test split and two folds. "

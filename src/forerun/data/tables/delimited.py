@@ -14,7 +14,7 @@ _DECLARATION = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
 _EXCEL_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"})
 
 
-def read_delimited(text: str, required: Sequence[str], *, tabs_first: bool) -> Table:
+def read_delimited(text: str, required: Sequence[str], max_rows: int, *, tabs_first: bool) -> Table:
     delimiters, first = "\t,;|" if tabs_first else ",;\t|", 1
     if declared := _DECLARATION.match(text):
         delimiters, first, text = declared[1], 2, text[declared.end() :]
@@ -32,6 +32,7 @@ def read_delimited(text: str, required: Sequence[str], *, tabs_first: bool) -> T
     return read_grid(
         best,
         required,
+        max_rows,
         remedy=f"Name the column, or put double quotes around a value that contains {delimiter!r}.",
         usual_mark="," if delimiter == ";" else ".",
     )

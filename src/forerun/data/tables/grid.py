@@ -52,7 +52,7 @@ def best_grid(grids: Iterable[Grid]) -> Grid:
     return min(grids, key=_rank)
 
 
-def read_grid(grid: Grid, required: Sequence[str], *, remedy: str, usual_mark: str = ".") -> Table:
+def read_grid(grid: Grid, required: Sequence[str], max_rows: int, *, remedy: str, usual_mark: str = ".") -> Table:
     """Build the table. `remedy` is the advice for a cell that has no column."""
     names = list(grid.names.values())
     if not names:
@@ -60,7 +60,7 @@ def read_grid(grid: Grid, required: Sequence[str], *, remedy: str, usual_mark: s
     if grid.missing:
         raise missing_column(names, required)
     check_distinct(names)
-    return make_table(names, (_row(line, grid.names, remedy) for line in grid.body), usual_mark)
+    return make_table(names, (_row(line, grid.names, remedy) for line in grid.body), max_rows, usual_mark)
 
 
 def _row(line: Line, names: dict[int, str], remedy: str) -> Row:

@@ -15,10 +15,10 @@ _TOO_DEEP = Unreadable(f"the JSON is nested more than {MAX_NESTING} deep. Flatte
 _key_name = lru_cache(maxsize=1024)(column_name)  # every row repeats the keys
 
 
-def read_json(text: str, required: Sequence[str]) -> Table:
+def read_json(text: str, required: Sequence[str], max_rows: int) -> Table:
     columns: dict[str, None] = {}
     rows = []
-    for number, record in _records(text):
+    for number, record in _records(text, max_rows):
         try:
             cells = _cells(record)
         except ForerunError as problem:
@@ -27,17 +27,17 @@ def read_json(text: str, required: Sequence[str]) -> Table:
             columns.update(dict.fromkeys(cells))
             check_columns(len(columns))
             rows.append(make_row(number, cells.items()))
-        check_rows(len(rows))
+        check_rows(len(rows), max_rows)
     if not columns:
         if broken := next((row for row in rows if row.problem), None):
             raise ForerunError(f"no row can be read. Row {broken.number}: {broken.problem}")
         raise ForerunError("the table is empty. Write one JSON object a line.")
     if not columns.keys() >= set(required):
         raise missing_column(list(columns), required)
-    return make_table(columns, rows)
+    return make_table(columns, rows, max_rows)
 
 
-def _records(text: str) -> Iterator[tuple[int, object]]:
+def _records(text: str, max_rows: int) -> Iterator[tuple[int, object]]:
     # An array, or an object spread over lines, is one document. Anything else is read line by line.
     start = text.lstrip().partition("\n")[0].rstrip()
     alone = "\n" not in text.strip()
@@ -46,7 +46,7 @@ def _records(text: str) -> Iterator[tuple[int, object]]:
         if isinstance(document, Unreadable):
             raise ForerunError(document.reason)
         records = document if isinstance(document, list) else [document]
-        check_rows(len(records))
+        check_rows(len(records), max_rows)
         yield from enumerate(records, 1)
         return
     for number, match in enumerate(re.finditer(r".*\n", text + "\n"), 1):

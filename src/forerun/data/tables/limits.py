@@ -14,9 +14,17 @@ MAX_NESTING = 16
 HEADER_WITHIN = 50  # rows that are not empty
 
 
-def check_rows(count: int) -> None:
-    if count > MAX_ROWS:
-        raise ForerunError(f"the table has more than {MAX_ROWS:,} rows. Split it into several files.")
+class TooLargeError(ForerunError):
+    """`cause` is the message without its remedy, for a file that cannot be split."""
+
+    def __init__(self, cause: str, remedy: str = "Split it into several files.") -> None:
+        super().__init__(f"{cause} {remedy}")
+        self.cause = cause
+
+
+def check_rows(count: int, max_rows: int) -> None:
+    if count > max_rows:
+        raise TooLargeError(f"the table has more than {max_rows:,} rows.")
 
 
 def check_columns(count: int) -> None:
@@ -26,7 +34,7 @@ def check_columns(count: int) -> None:
 
 def check_unpacked(size: int) -> None:
     if size > MAX_UNPACKED_BYTES:
-        raise ForerunError(
-            f"the file unpacks to more than {MAX_UNPACKED_BYTES // MIB} MiB. "
-            "Save the table alone, or split it into several files."
+        raise TooLargeError(
+            f"the file unpacks to more than {MAX_UNPACKED_BYTES // MIB} MiB.",
+            "Save the table alone, or split it into several files.",
         )

@@ -19,6 +19,7 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+is_plain = re.compile(r"[0-9]{1,30}(?:\.[0-9]{0,30})?(?:[eE][+-]?[0-9]{1,2})?").fullmatch  # as programs write numbers
 
 
 def _readings(text: str) -> dict[str, Decimal]:
@@ -50,7 +51,7 @@ class NumberStyle:
     def detect(cls, values: Iterable[object], usual_mark: str) -> "NumberStyle":
         marks: set[str] = set()
         for value in values:
-            if isinstance(value, str) and ("." in value or "," in value):
+            if isinstance(value, str) and ("." in value or "," in value) and not ("." in marks and is_plain(value)):
                 readings = _readings(_plain(value))
                 if len(readings) == 1:
                     marks.update(readings)

@@ -13,21 +13,21 @@ from forerun.errors import ForerunError
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|")
 
 
-def read_parquet(data: bytes, required: Sequence[str]) -> Table:
+def read_parquet(data: bytes, required: Sequence[str], max_rows: int) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         metadata = file.metadata
-        check_rows(metadata.num_rows)
+        check_rows(metadata.num_rows, max_rows)
         check_unpacked(sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups)))
         labels = [label for label in file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(label)]
         names = [column_name(label) or label for label in labels]
         check_distinct(names)
         if not set(names) >= set(required):
             raise missing_column(names, required)
-        return make_table(names, _rows(file, dict(zip(labels, names, strict=True))))
+        return make_table(names, _rows(file, dict(zip(labels, names, strict=True))), max_rows)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise ForerunError("the Parquet file is damaged or cut short. Write or copy it again.") from error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from forerun.data.tables.columns import column_name
 from forerun.data.tables.delimited import read_delimited
 from forerun.data.tables.jsonl import read_json
-from forerun.data.tables.limits import MAX_FILE_BYTES, MAX_LINES, MIB
+from forerun.data.tables.limits import MAX_FILE_BYTES, MAX_LINES, MAX_ROWS, MIB, TooLargeError
 from forerun.data.tables.parquet import read_parquet
 from forerun.data.tables.table import Table
 from forerun.data.tables.text import decode
@@ -19,16 +19,20 @@ _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, xz, zstd
 
 
-def read_table(path: str | os.PathLike[str], *, required: Sequence[str]) -> Table:
+def read_table(
+    path: str | os.PathLike[str], *, required: Sequence[str], max_rows: int = MAX_ROWS, if_too_large: str = ""
+) -> Table:
     """Read the table whose header has the `required` columns.
 
     A fault in one row is reported in its `problem`. A fault in the whole file raises ForerunError.
+    `if_too_large` replaces the advice to split the file.
     """
     file = Path(path)
     try:
-        return _read(_load(file), file.suffix.lower(), [column_name(name) for name in required])
+        return _read(_load(file), file.suffix.lower(), [column_name(name) for name in required], max_rows)
     except ForerunError as error:
-        raise ForerunError(f"Cannot read {file}: {error}") from error.__cause__
+        said = f"{error.cause} {if_too_large}" if if_too_large and isinstance(error, TooLargeError) else error
+        raise ForerunError(f"Cannot read {file}: {said}") from error.__cause__
 
 
 def _load(file: Path) -> bytes:
@@ -42,16 +46,16 @@ def _load(file: Path) -> bytes:
     except OSError as error:
         raise ForerunError(f"{error.strerror}. Check the path and the file's permissions.") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ForerunError(f"the file is over {MAX_FILE_BYTES // MIB} MiB. Split it into several files.")
+        raise TooLargeError(f"the file is over {MAX_FILE_BYTES // MIB} MiB.")
     return data
 
 
-def _read(data: bytes, suffix: str, required: Sequence[str]) -> Table:
+def _read(data: bytes, suffix: str, required: Sequence[str], max_rows: int) -> Table:
     # The content decides before the name does, since files get renamed.
     if data.startswith(b"PK\x03\x04"):
-        return read_workbook(data, required)
+        return read_workbook(data, required, max_rows)
     if data.startswith(b"PAR1"):
-        return read_parquet(data, required)
+        return read_parquet(data, required, max_rows)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise ForerunError(
             "it is an old .xls workbook, or one with a password. Save it as xlsx or CSV, with no password."
@@ -62,7 +66,7 @@ def _read(data: bytes, suffix: str, required: Sequence[str]) -> Table:
     if not text.strip(" \t\n,;"):
         raise ForerunError("the file is empty. Add column names and at least one row.")
     if text.count("\n") > MAX_LINES:
-        raise ForerunError(f"the file has more than {MAX_LINES:,} lines. Split it into several files.")
+        raise TooLargeError(f"the file has more than {MAX_LINES:,} lines.")
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
-        return read_json(text, required)
-    return read_delimited(text, required, tabs_first=suffix in (".tsv", ".tab"))
+        return read_json(text, required, max_rows)
+    return read_delimited(text, required, max_rows, tabs_first=suffix in (".tsv", ".tab"))

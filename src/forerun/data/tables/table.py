@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from forerun.data.tables.cells import Unreadable, show
 from forerun.data.tables.limits import check_rows
-from forerun.data.tables.numbers import NumberStyle
+from forerun.data.tables.numbers import NumberStyle, is_plain
 from forerun.errors import ForerunError
 
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
@@ -40,6 +40,8 @@ class Table:
         return int(number)
 
     def number(self, value: object) -> float:
+        if self.style.mark == "." and isinstance(value, str) and is_plain(value):
+            return float(value)
         number = self.style.read(value, whole=False)
         if number is None or not math.isfinite(number):
             raise ForerunError(f"{show(value)} is not a finite number. Write one such as 12.5, with no unit.")
@@ -67,13 +69,13 @@ def make_row(number: int, pairs: Iterable[tuple[str, object]], problem: str | No
     return Row(number, cells, problem)
 
 
-def make_table(columns: Iterable[str], rows: Iterable[Row], usual_mark: str = ".") -> Table:
+def make_table(columns: Iterable[str], rows: Iterable[Row], max_rows: int, usual_mark: str = ".") -> Table:
     """Gather the rows that are not wholly empty, and work out the file's decimal mark."""
     kept: list[Row] = []
     for row in rows:
         if row.cells or row.problem:
             kept.append(row)
-            check_rows(len(kept))
+            check_rows(len(kept), max_rows)
     if not kept:
         raise ForerunError("the table has column names but no rows. Add at least one row.")
     return Table(tuple(columns), tuple(kept), NumberStyle.detect(_quantities(kept), usual_mark))

@@ -17,7 +17,7 @@ _MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]{1,3})(\d+):[A-Z]{1,3}(
 _LAST_ROW = 2**20  # Excel's own limit
 
 
-def read_workbook(data: bytes, required: Sequence[str]) -> Table:
+def read_workbook(data: bytes, required: Sequence[str], max_rows: int) -> Table:
     import openpyxl
 
     try:
@@ -29,7 +29,7 @@ def read_workbook(data: bytes, required: Sequence[str]) -> Table:
                 openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=only, keep_links=False)
                 for only in (False, True)
             )
-            return _read_sheets(formulas, results, required)
+            return _read_sheets(formulas, results, required, max_rows)
     except ForerunError:
         raise
     except Exception as error:  # damage surfaces as anything from BadZipFile to KeyError
@@ -44,7 +44,7 @@ def _check_archive(data: bytes) -> None:
         raise ForerunError("the file is an archive but not an xlsx workbook. Save the table as xlsx or CSV.")
 
 
-def _read_sheets(formulas: Any, results: Any, required: Sequence[str]) -> Table:
+def _read_sheets(formulas: Any, results: Any, required: Sequence[str], max_rows: int) -> Table:
     grids = {}
     failures = []
     for sheet in formulas.worksheets:
@@ -62,7 +62,7 @@ def _read_sheets(formulas: Any, results: Any, required: Sequence[str]) -> Table:
     if failures and not matching:
         raise failures[0]
     grid = grids[matching[0]] if matching else best_grid(grids.values())
-    return read_grid(grid, required, remedy="Name the column, or clear the cell.")
+    return read_grid(grid, required, max_rows, remedy="Name the column, or clear the cell.")
 
 
 def _lines(sheet: Any, results: Any) -> Iterator[Line]:

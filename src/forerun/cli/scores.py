@@ -1,0 +1,160 @@
+"""What `forerun eval` prints."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forerun._text import aligned, noted, printable
+from forerun.cli.console import print_json, print_lines
+from forerun.eval import wording
+from forerun.eval.entries import Entry, EntryCard
+from forerun.eval.labels import Labels, MissingDataError, datasets_of
+from forerun.eval.leaderboard import Board, Standing, board_of
+from forerun.eval.metrics import METRICS
+from forerun.eval.predictions import Predictions
+from forerun.eval.scoring import score
+from forerun.eval.task import Task
+from forerun.models.costs import floor_of
+
+_SUSPECT_FACTOR = 30
+
+
+def task_record(task: Task) -> dict[str, Any]:
+    try:
+        has_data = bool(datasets_of(task.spec, task.folder))
+    except MissingDataError:
+        has_data = False
+    keys = ("name", "version", "summary", "costs", "headline", "datasets", "superseded_by")
+    counts = {f"{role}_rows": count for role, count in task.pin.counts.items()}
+    return {key: getattr(task.spec, key) for key in keys} | counts | {"digest": task.pin.digest, "has_data": has_data}
+
+
+def task_lines(records: Sequence[dict[str, Any]]) -> list[str]:
+    rows = [["Task", "Version", "Headline", "Training rows", "Test rows", "Data"]]
+    for each in records:
+        data = " and ".join(each["datasets"]) + ", not imported" * (not each["has_data"])
+        counts = (f"{each[key]:,}" for key in ("train_rows", "test_rows"))
+        rows.append([each["name"], str(each["version"]), METRICS[each["headline"]].label, *counts, data])
+    header, *lines = aligned(rows, right=(1, 3, 4))
+    shown = [header]
+    for line, each in zip(lines, records, strict=True):
+        said = each["summary"] + f" Superseded by {each['superseded_by']}." * bool(each["superseded_by"])
+        shown += [line, *textwrap.wrap(said, 100, initial_indent="  ", subsequent_indent="  ")]
+    return shown
+
+
+def show_trial(
+    task: Task, labels: Labels, predictions: Predictions, ms: float | None, root: Path, as_json: bool
+) -> None:
+    """Predictions that are not entered."""
+    card = EntryCard(task.name, task.pin.digest, ms_per_prediction=ms or None)
+    board = board_of(task, root, (labels, ""))
+    standing = board.standing_of(Entry("", card, predictions, score(task, labels, predictions)))
+    notes = [*predictions.notes, *_doubts_of_unit(task, labels, predictions), *board.notes]
+    if as_json:
+        print_json(_record(task, standing) | {"warnings": notes})
+    else:
+        rank = _rank(standing, "It would rank", len(board.standings) + 1)
+        print_lines([*_score_lines(task, standing), "", rank, *_notes(notes)])
+
+
+def show_submitted(
+    task: Task, labels: Labels | None, entry: Entry, folder: Path, notes: list[str], as_json: bool
+) -> None:
+    record: dict[str, Any] = {"task": task.name, "version": task.spec.version}
+    lines = []
+    if labels:
+        standing = (board := board_of(task, folder.parents[1], (labels, ""))).standing_of(entry)
+        record, notes = _record(task, standing), [*notes, *_doubts_of_unit(task, labels, entry.predictions)]
+        lines = [*_score_lines(task, standing), "", _rank(standing, "It ranks", len(board.standings))]
+    if as_json:
+        print_json(record | {"name": entry.name, "status": entry.status, "folder": str(folder), "warnings": notes})
+    else:
+        print_lines([*lines, printable(f"Wrote {folder}, ready for a pull request."), *_notes(notes)])
+
+
+def _doubts_of_unit(task: Task, labels: Labels, predictions: Predictions) -> list[str]:
+    ratios = {
+        c: np.median(predictions.columns[c] + floor_of(c)) / np.median(labels[c] + floor_of(c)) for c in task.spec.costs
+    }
+    return [
+        f"The usual {cost} is {ratio:.3g} times the measured one. Check its unit."
+        for cost, ratio in ratios.items()
+        if not 1 / _SUSPECT_FACTOR < ratio < _SUSPECT_FACTOR
+    ]
+
+
+def _record(task: Task, standing: Standing) -> dict[str, Any]:
+    return (
+        {"task": task.name, "version": task.spec.version}
+        | standing.scores.to_dict(task)
+        | {"ms_per_prediction": standing.entry.card.ms_per_prediction}
+        | {"rank": standing.rank, "tied_with": standing.tied_with}
+    )
+
+
+def _rank(standing: Standing, verb: str, count: int) -> str:
+    ties = f", and cannot be told from {', '.join(standing.tied_with)}" * bool(standing.tied_with)
+    return f"{verb} {standing.rank} of {count}{ties}."
+
+
+def _notes(notes: Sequence[str]) -> list[str]:
+    return ["", *noted("Notes", notes)] if notes else []
+
+
+def _score_lines(task: Task, standing: Standing) -> list[str]:
+    scores, label = standing.scores, task.headline.label
+    rows = [["", *task.spec.costs]]
+    for name, metric in METRICS.items():
+        if any(cells := [wording.figure(name, scores.metrics[cost].get(name), cost) for cost in task.spec.costs]):
+            rows.append([metric.label, *cells])
+    if ms := standing.entry.card.ms_per_prediction:
+        rows.append(["Time per prediction", wording.duration(ms), *[""] * (len(task.spec.costs) - 1)])
+    lines = [
+        f"{task.name}: {label} {wording.headline(task, scores.headline)} "
+        f"(95% interval {wording.interval(task, scores)}), on {scores.overall.rows:,} rows",
+        "",
+        *aligned(rows, range(1, len(rows[0])), "  "),
+    ]
+    for title, slices in (("Family", scores.by_family), ("Device", scores.by_device)):
+        if len(slices) > 1:
+            rows = [[name, f"{each.rows:,}", wording.headline(task, each.headline)] for name, each in slices.items()]
+            lines += ["", *aligned([[title, "Rows", label], *rows], (1, 2), "  ")]
+    return lines
+
+
+def board_lines(board: Board) -> list[str]:
+    task, others = board.task, ("median_error_percent", "coverage_percent")
+    rows = [
+        [
+            "Rank",
+            "Entry",
+            task.headline.label,
+            "95% interval",
+            *(METRICS[n].label for n in others),
+            "Time",
+            "Data",
+            "Status",
+        ]
+    ]
+    for each in board.standings:
+        headline = wording.headline(task, each.scores.headline), wording.interval(task, each.scores)
+        figures = (wording.figure(name, each.scores.mean(name), task.spec.costs[0]) for name in others)
+        time = wording.duration(each.entry.card.ms_per_prediction)
+        rows.append([each.place, each.entry.name, *headline, *figures, time, each.entry.data, each.entry.status])
+    lines = [printable(f"{task.name}: {task.spec.summary}"), ""]
+    lines += aligned(rows, range(2, 7), "  ") if board.standings else ["  No entry is ranked yet."]
+    if task.spec.references:
+        said = [
+            f"{each.name}: {wording.headline(task, each.value)} ({each.citation}). {each.difference}"
+            for each in task.spec.references
+        ]
+        lines += ["", *noted("Published figures, not ranked", said)]
+    unscored = [f"{entry.name} has not been scored yet." for entry in board.unscored]
+    ties = ["Entries marked = cannot be told from the first of their rank."] * any(
+        s.shares_rank for s in board.standings
+    )
+    return lines + _notes([*ties, *board.notes, *unscored])

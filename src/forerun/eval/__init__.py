@@ -1,0 +1,1 @@
+"""The benchmark: tasks, metrics, entries and the leaderboard."""

@@ -1,0 +1,121 @@
+"""A task as plain files, for entrants who use none of Forerun's model code."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from forerun._progress import Progress
+from forerun.data.measurement import Measurement
+from forerun.data.sources import public_sources
+from forerun.data.transfer import write_csv
+from forerun.errors import ForerunError
+from forerun.eval.labels import rebuilt_rows_of
+from forerun.eval.task import ROLES, Task
+from forerun.models.case import Case
+from forerun.models.features import QUANTITIES
+from forerun.train.examples import Rows, each_row, map_cases
+from forerun.train.pipeline import require_writable
+from forerun.workloads.graph import SUFFIX
+from forerun.workloads.settings import NAMES
+
+_DESCRIBED = ("flops", "traffic_bytes", "kernels", "weights", "graph")
+_README = """# {name}, version {version}
+
+{summary}
+
+| File | Holds |
+|---|---|
+| `train.csv` | rows with their costs, and each step's FLOPs, memory traffic, kernels and count of weights |
+{adapt}| `test.csv` | the rows to predict |
+| `template.csv` | what to fill in. You may add `{cost}_low` and `{cost}_high`, for a 90% interval. |
+| `graphs/` | each row's operators and tensors, as gzipped JSON |
+| `devices.json` | each device's figures |
+
+Validate by `group`: no group of the test rows has a labelled row. Then:
+
+    forerun eval score {argument} predictions.csv
+    forerun eval submit {argument} predictions.csv --name NAME
+{credits}"""
+
+
+def export_task(task: Task, out: Path, progress: Progress) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise ForerunError(f"{out} is not an empty folder, and may hold your predictions. Choose another --out.")
+    require_writable(out)
+    rows = {role: rebuilt_rows_of(task, role) for role in ROLES if task.pin.counts[role]}
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=out) as draft:
+            _write(task, rows, Path(draft), progress)
+            for path in Path(draft).iterdir():
+                shutil.move(path, out)
+    except OSError as error:
+        raise ForerunError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
+
+
+def _write(task: Task, rows: dict[str, Rows], folder: Path, progress: Progress) -> None:
+    (folder / "graphs").mkdir()
+    every: dict[Any, list[Measurement]] = {}
+    for by_dataset in rows.values():
+        for dataset, found in by_dataset.items():
+            every.setdefault(dataset, []).extend(found)
+    described = dict(map_cases(partial(_described, folder), every, progress))
+    used = {name for row in each_row(every) for name in row.settings.chosen()}
+    settings = [name for name in NAMES if name in used]
+    for role, by_dataset in rows.items():
+        costs, by_id = task.spec.costs * (role != "test"), {row.sample_id: row for row in each_row(by_dataset)}
+        pinned, lines = task.rows[role], []
+        for key, *named in zip(pinned.sample_id, pinned.group, pinned.family, pinned.series, strict=True):
+            row = by_id[key]
+            question = [row.model, row.device, *_settings(row, settings)]
+            lines.append([key, *question, *named, *described[key], row.source, row.run, *map(row.costs.get, costs)])
+        header = ["sample_id", "model", "device", *settings, "group", "family", "series", *_DESCRIBED, "source", "run"]
+        write_csv(folder / f"{role}.csv", [*header, *costs], lines)
+    blanks = [None] * len(task.spec.costs)
+    write_csv(folder / "template.csv", ["sample_id", *task.spec.costs], ([key, *blanks] for key in task.test.sample_id))
+    devices = {row.device: dataset.device_of(row) for dataset, found in every.items() for row in found}
+    figures = {
+        name: each.to_dict() if each.has_data_sheet else {"kind": each.kind} for name, each in sorted(devices.items())
+    }
+    (folder / "devices.json").write_text(json.dumps(figures, indent=1) + "\n", "utf-8")
+    (folder / "README.md").write_text(_readme(task), "utf-8")
+
+
+def _settings(row: Measurement, names: list[str]) -> Iterator[Any]:
+    values = row.settings.to_dict()
+    return (" ".join(values[name]) if name == "input" else values[name] for name in names)
+
+
+def _described(folder: Path, row: Measurement, case: Case) -> tuple[str, list[Any]]:
+    if not (folder / (name := f"graphs/{case.graph.content_hash}{SUFFIX}")).exists():
+        (folder / name).write_bytes(case.graph.to_bytes())
+    launches = case.launches
+    traffic_bytes = case.kernel_table.quantities[launches.kernel_of, QUANTITIES.index("bytes")].sum()
+    return row.sample_id, [
+        launches.flops,
+        int(traffic_bytes),
+        len(launches.kernel_of),
+        case.graph.step.parameters,
+        name,
+    ]
+
+
+def _readme(task: Task) -> str:
+    spec, sources = task.spec, public_sources()
+    return _README.format(
+        name=spec.name,
+        argument=spec.name if task.argument == spec.name else "TASK_FOLDER",
+        version=spec.version,
+        summary=f"{spec.summary}\n\n{spec.notes}".strip(),
+        cost=spec.costs[0],
+        adapt="| `adapt.csv` | a few measured rows of each `series` in the test |\n" * bool(task.pin.counts["adapt"]),
+        credits="".join(
+            f"\nThe measurements are by {sources[name].credit}. Licence: {sources[name].terms}\n"
+            for name in spec.datasets
+            if name in sources
+        ),
+    )

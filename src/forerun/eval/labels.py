@@ -1,0 +1,82 @@
+"""A task's rows, from the datasets on this machine. The task itself holds only their ids and a hash."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from forerun.data.dataset import Dataset
+from forerun.data.sources import public_sources
+from forerun.errors import ForerunError
+from forerun.eval.metrics import Floats
+from forerun.eval.task import Spec, Task
+from forerun.train.examples import Rows, each_row
+from forerun.train.report import labels_sha256
+
+Labels = dict[str, Floats]  # by cost, in the order of the task's test rows
+
+
+class MissingDataError(ForerunError):
+    """This machine lacks a task's rows. The message says how to get them."""
+
+
+def _remedy(spec: Spec) -> str:
+    if public := [name for name in spec.datasets if name in public_sources()]:
+        return f"Run: {' && '.join(f'forerun data import {name}' for name in public)}"
+    return "Its labels are private: only its maintainer can score an entry."
+
+
+def datasets_of(spec: Spec, folder: Path) -> list[Dataset]:
+    """A dataset may lie beside the task. Never in the working folder, where anything could have its name."""
+    known, found = {dataset.name: dataset for dataset in Dataset.installed()}, []
+    for name in spec.datasets:
+        if os.path.isdir(folder / name / "rows"):  # noqa: PTH112 (a name may be too long for Path)
+            found.append(Dataset(folder / name))
+        elif name in known:
+            found.append(known[name])
+        else:
+            raise MissingDataError(f"{spec.name} needs the dataset {name}, which is not here. {_remedy(spec)}")
+    return found
+
+
+def rows_of(task: Task, role: str) -> Rows:
+    """Whole and unchanged, or not at all."""
+    ids, found = task.rows[role].sample_id, {}
+    wanted = set(ids)
+    for dataset in datasets_of(task.spec, task.folder):
+        here = dataset.rows_with(wanted) if wanted else {}
+        found[dataset] = [here[sample_id] for sample_id in sorted(here)]
+        wanted -= here.keys()
+    if wanted:
+        raise MissingDataError(
+            f"{len(wanted):,} of the {len(ids):,} {role} rows of {task.name} are not here. {_remedy(task.spec)}"
+        )
+    if labels_sha256(each_row(found), task.spec.costs) != task.pin.labels_sha256[role]:
+        raise ForerunError(
+            f"The {role} labels of {task.name} are not those that it pinned. "
+            f"Move {', '.join(str(dataset.folder) for dataset in found)} aside, and import or restore the original."
+        )
+    return found
+
+
+def rebuilt_rows_of(task: Task, role: str) -> Rows:
+    """For work that needs their graphs as well."""
+    rows = rows_of(task, role)
+    if broken := [row for row in each_row(rows) if not row.is_usable]:
+        raise ForerunError(
+            f"{len(broken):,} {role} rows of {task.name} cannot be rebuilt here, such as {broken[0].model} "
+            f"({broken[0].note}). Import them again, with the versions in Forerun's constraints.txt."
+        )
+    return rows
+
+
+def regrouped(task: Task, role: str, rows: Rows) -> Rows:
+    """With the task's groups, so that validation leaves out what the test does."""
+    groups = dict(zip(task.rows[role].sample_id, task.rows[role].group, strict=True))
+    return {dataset: [replace(row, group=groups[row.sample_id]) for row in found] for dataset, found in rows.items()}
+
+
+def labels_of(task: Task) -> Labels:
+    costs = {row.sample_id: row.costs for row in each_row(rows_of(task, "test"))}
+    return {cost: np.array([costs[key][cost] for key in task.test.sample_id], np.float64) for cost in task.spec.costs}

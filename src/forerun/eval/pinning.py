@@ -1,0 +1,138 @@
+"""Chooses a new task's rows, and fixes them."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from forerun._paths import write_atomically
+from forerun._progress import Progress
+from forerun.data.dataset import Dataset
+from forerun.data.measurement import Measurement
+from forerun.errors import ForerunError
+from forerun.eval.labels import datasets_of
+from forerun.eval.records import json_bytes
+from forerun.eval.task import FORMAT_VERSION, PIN, ROLES, ROWS, Part, Pin, Spec, Task, digest_of, read_spec, read_task
+from forerun.models.case import Case
+from forerun.train.examples import map_cases, matches
+from forerun.train.report import labels_sha256
+from forerun.train.splits import shuffling_key
+
+_GRAPH_DIGITS = 12
+_READ_AS_A_NUMBER = re.compile(r"\d+(e\d+)?")  # a spreadsheet would round such an id; about one in 4,000
+
+
+class _Chosen(NamedTuple):
+    dataset: Dataset
+    row: Measurement
+    part: str
+
+
+def pin_task(folder: Path, progress: Progress) -> Task:
+    spec = read_spec(folder)
+    if (folder / PIN).exists():
+        raise ForerunError(f"{spec.name} is pinned, and a task never changes. Copy its task.toml to a new version.")
+    usable = [
+        (dataset, row)
+        for dataset in datasets_of(spec, folder)
+        for row in dataset.stream()
+        if row.is_usable and row.costs.keys() >= {*spec.costs} and not matches(group_of(spec, row), spec.leave_out)
+    ]
+    groups = {group_of(spec, row) for _, row in usable}
+    if unmet := [pattern for pattern in spec.test_groups if not any(matches(group, (pattern,)) for group in groups)]:
+        raise ForerunError(f"No group of {spec.name}'s data matches {unmet[0]!r}. Correct test_groups.")
+    chosen = {role: {each.row.sample_id: each for each in _chosen(spec, role, usable)} for role in ROLES}
+    graphs = _graphs([each for found in chosen.values() for each in found.values()], progress)
+    tested = {graphs[sample_id] for sample_id in chosen["test"]}
+    # One network can have two names, in two families.
+    chosen["adapt"] = {key: each for key, each in chosen["adapt"].items() if graphs[key] not in tested}
+    chosen["train"] = {
+        k: each for k, each in chosen["train"].items() if graphs[k] not in tested and k not in chosen["adapt"]
+    }
+    if not chosen["train"] or len({group_of(spec, each.row) for each in chosen["test"].values()}) < 2:
+        raise ForerunError(f"{spec.name} needs training rows, and two test groups. Change test_groups or test_share.")
+    adapted, scored = ({(each.part, each.row.device) for each in chosen[role].values()} for role in ("adapt", "test"))
+    if adapted and adapted != scored:
+        part, device = min(adapted ^ scored)
+        raise ForerunError(
+            f"[[adapt]] and [[test]] differ on {device}, in the part {part!r}. Give both the same parts."
+        )
+    records = [
+        {"sample_id": sample_id, "role": role, "group": group_of(spec, row), "family": _family_of(row)}
+        | {"part": part, "device": row.device, "graph": graphs[sample_id]}
+        for role in ROLES
+        for sample_id, (_, row, part) in sorted(chosen[role].items())
+    ]
+    labels = {role: labels_sha256((each.row for each in chosen[role].values()), spec.costs) for role in ROLES}
+    write_pins(folder, spec, pa.Table.from_pylist(records), labels)
+    return read_task(folder)
+
+
+def write_pins(folder: Path, spec: Spec, rows: pa.Table, labels: dict[str, str]) -> None:
+    pq.write_table(rows, sink := pa.BufferOutputStream(), compression="zstd", write_statistics=False)
+    rows_sha256, roles = hashlib.sha256(packed := sink.getvalue().to_pybytes()).hexdigest(), rows["role"].to_pylist()
+    pin = Pin(digest_of(spec, rows_sha256, labels), rows_sha256, {role: roles.count(role) for role in ROLES}, labels)
+    try:
+        write_atomically(folder / ROWS, packed)
+        write_atomically(folder / PIN, json_bytes(asdict(pin), FORMAT_VERSION))
+    except OSError as error:
+        raise ForerunError(f"Cannot write to {folder}: {error.strerror}. Check its permissions.") from error
+
+
+def group_of(spec: Spec, row: Measurement) -> str:
+    """By shape, kernels of one kind whose sizes round down to the same powers of two are one group."""
+    if spec.group_by == "family":
+        return row.group
+    kind, _, parameters = row.model.removeprefix("kernel:").partition("(")
+    sizes = (1 << int(size).bit_length() >> 1 for size in re.findall(r"=(\d+)", parameters))
+    return f"{kind} {'x'.join(map(str, sizes))}"
+
+
+def _family_of(row: Measurement) -> str:
+    """For breaking errors down. A kernel's or a search space's groups are too many to show."""
+    return row.model.partition("(")[0].partition(":")[2] if row.model.startswith(("kernel:", "nas:")) else row.group
+
+
+def _is_tested(spec: Spec, group: str) -> bool:
+    return matches(group, spec.test_groups) or int.from_bytes(shuffling_key(0, group)[:4]) < spec.test_share * 2**32
+
+
+def _admits(part: Part, row: Measurement) -> bool:
+    named = ((row.device, part.devices), (row.run, part.runs), (row.model, part.models))
+    is_of_batch = not part.batches or row.settings.batch in part.batches
+    return is_of_batch and all(matches(text, patterns) for text, patterns in named if patterns)
+
+
+def _chosen(spec: Spec, role: str, usable: Sequence[tuple[Dataset, Measurement]]) -> Iterator[_Chosen]:
+    for part in getattr(spec, role):
+        by_device = defaultdict(list)
+        for dataset, row in usable:
+            is_admitted = _admits(part, row) and _is_tested(spec, group_of(spec, row)) == (role == "test")
+            if is_admitted and not (role == "test" and _READ_AS_A_NUMBER.fullmatch(row.sample_id)):
+                by_device[row.device].append(_Chosen(dataset, row, part.name))
+        if not by_device:
+            raise ForerunError(f"A [[{role}]] part of {spec.name} has no rows. Check its patterns, and the split.")
+        for found in by_device.values():
+            found.sort(key=lambda each: (shuffling_key(1, each.row.model), each.row.sample_id))
+            yield from found[: part.most or None]
+
+
+def _graph_hash(row: Measurement, case: Case) -> tuple[str, str]:
+    return row.sample_id, case.graph.content_hash
+
+
+def _graphs(chosen: Sequence[_Chosen], progress: Progress) -> dict[str, str]:
+    hashes, lacking = {}, defaultdict(list)
+    for dataset, row, _ in chosen:
+        if row.graph_hash:
+            hashes[row.sample_id] = row.graph_hash
+        else:
+            lacking[dataset].append(row)
+    hashes.update(map_cases(_graph_hash, lacking, progress))
+    return {sample_id: digest[:_GRAPH_DIGITS] for sample_id, digest in hashes.items()}

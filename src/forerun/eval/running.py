@@ -1,0 +1,143 @@
+"""A Forerun predictor's answers for a task, and training one on the task's own rows."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from forerun._paths import content, home
+from forerun._progress import Progress
+from forerun.data.measurement import Measurement
+from forerun.errors import ForerunError, one_of
+from forerun.eval.entries import NO_DATA, OWN_SPLIT
+from forerun.eval.labels import rebuilt_rows_of, regrouped
+from forerun.eval.predictions import ENDS, Predictions
+from forerun.eval.task import Task
+from forerun.models.case import Case
+from forerun.models.costs import LATENCY
+from forerun.models.memory.baselines import BASELINES
+from forerun.models.predictor import Predictor
+from forerun.models.storage import load_predictor
+from forerun.models.summed import SummedPredictor
+from forerun.train.calibrate import Timed, calibrate
+from forerun.train.examples import Rows, each_row, map_cases
+from forerun.train.pipeline import Run, train_predictor
+from forerun.train.recipe import Recipe, read_recipe
+from forerun.train.seen import rows_seen
+
+FORMULAS = {name.lower(): formula for name, formula in BASELINES.items()}
+_DIGITS = 5
+
+_Answer = Callable[[Case], dict[str, float]]  # by column
+
+
+@dataclass(frozen=True)
+class Ran:
+    predictions: Predictions
+    ms_per_prediction: float  # of processor time, from a captured graph; the median
+    trained_on: str
+    description: str
+
+
+def run_family(task: Task, family_or_recipe: str, progress: Progress) -> Ran:
+    """Of a recipe, only the family and its options count. The predictor is kept under FORERUN_HOME."""
+    family_or_recipe = family_or_recipe.lower() if family_or_recipe.lower() in FORMULAS else family_or_recipe
+    if family_or_recipe in FORMULAS:
+        if task.spec.costs != ("memory_bytes",):
+            raise ForerunError(f"{family_or_recipe} gives only memory_bytes. Choose another --family for {task.name}.")
+        answers = dict.fromkeys(task.test.series, partial(_by_formula, family_or_recipe))
+        found = _answered(task, rebuilt_rows_of(task, "test"), answers, progress)
+        return Ran(*found, NO_DATA, f"Forerun's version of the {family_or_recipe} estimate.")
+    is_recipe = family_or_recipe.endswith(".toml") or (content("train") / f"{family_or_recipe}.toml").is_file()
+    recipe = replace(
+        read_recipe(family_or_recipe) if is_recipe else Recipe(family_or_recipe, family_or_recipe),
+        **dict.fromkeys(("leave_out", "devices", "runs"), ()),  # type: ignore[arg-type]
+        datasets=task.spec.datasets,
+        costs=task.spec.costs,
+        test_share=0,
+        devices_left_out=0,
+        split="grouped",
+    )
+    rows, out = regrouped(task, "train", rebuilt_rows_of(task, "train")), predictor_folder(task, family_or_recipe)
+    notes = train_predictor(recipe, out, progress, Run(scores_test=False), rows).notes
+    ran = run_predictor(task, load_predictor(out), progress)
+    return replace(ran, predictions=replace(ran.predictions, notes=(f"The predictor is kept in {out}.", *notes)))
+
+
+def predictor_folder(task: Task, family_or_recipe: str) -> Path:
+    return home() / "predictors" / task.name / Path(family_or_recipe).stem
+
+
+def run_predictor(task: Task, predictor: Predictor, progress: Progress) -> Ran:
+    card, rows = predictor.card, rebuilt_rows_of(task, "test")
+    if lacking := [cost for cost in task.spec.costs if cost not in predictor.costs]:
+        raise ForerunError(f"{card.name} did not learn {one_of(lacking)}, which {task.name} asks for. Try --family.")
+    if seen := rows_seen(card, list(each_row(rows))):
+        raise ForerunError(
+            f"{card.name} cannot be ranked on {task.name}: its card shows that it trained on {len(seen):,} of the "
+            f"{task.pin.counts['test']:,} test rows, such as {seen[0].model}. Train on the task's own rows, with "
+            f"--family {card.family}."
+        )
+    predictors = dict.fromkeys(task.test.series, predictor) | _adapted(task, predictor, progress)
+    answers = {series: partial(_by_predictor, each, task.spec.costs) for series, each in predictors.items()}
+    is_own = card.provenance.get("rows_sha256") == task.pin.labels_sha256["train"] and not card.fitted.get(
+        "calibrations"
+    )
+    sources = ", ".join(str(source["name"]) for source in card.provenance["sources"])
+    trained_on = OWN_SPLIT if is_own else f"{card.provenance['rows']:,} rows of {sources}"[:400]
+    calibrated = ", calibrated on each series' rows to adapt to" * bool(task.pin.counts["adapt"])
+    return Ran(*_answered(task, rows, answers, progress), trained_on, f"Forerun's {card.family} family{calibrated}.")
+
+
+def _timed(row: Measurement, case: Case) -> tuple[str, Timed]:
+    return row.sample_id, Timed(row.model, case, row.costs[LATENCY])
+
+
+def _adapted(task: Task, predictor: Predictor, progress: Progress) -> dict[str, Predictor]:
+    if not (pinned := task.rows["adapt"]).sample_id:
+        return {}
+    if not isinstance(predictor, SummedPredictor) or task.spec.costs != (LATENCY,):
+        raise ForerunError(f"Only latency can be calibrated. Enter {task.name} with a file of predictions.")
+    timed, by_series = dict(map_cases(_timed, rebuilt_rows_of(task, "adapt"), progress)), defaultdict(list)
+    for sample_id, series in zip(pinned.sample_id, pinned.series, strict=True):
+        by_series[series].append(timed[sample_id])
+    adapted: dict[str, Predictor] = {}
+    for series, rows in by_series.items():
+        progress("Calibrating", len(adapted), len(by_series))
+        adapted[series] = calibrate(predictor, rows)[0]
+    return adapted
+
+
+def _by_formula(name: str, case: Case) -> dict[str, float]:
+    return {"memory_bytes": FORMULAS[name](case.graph)}
+
+
+def _by_predictor(predictor: Predictor, costs: tuple[str, ...], case: Case) -> dict[str, float]:
+    given, answer = predictor.estimate(case).costs, dict[str, float]()
+    for name in costs:
+        if not (cost := given.get(name)):
+            raise ForerunError(f"{predictor.card.name} gives no {name} on {case.device.name}. Try --family.")
+        answer |= {name: cost.value, name + ENDS[0]: cost.low, name + ENDS[1]: cost.high}
+    return answer
+
+
+def _one(
+    answers: Mapping[str, _Answer], series_of: Mapping[str, str], row: Measurement, case: Case
+) -> tuple[str, tuple[dict[str, float], float]]:
+    sample_id, alone = row.sample_id, Case(case.graph, case.device, case.settings)  # with no other row's work done
+    start_s = time.process_time()
+    answer = answers[series_of[sample_id]](alone)
+    return sample_id, (answer, 1e3 * (time.process_time() - start_s))
+
+
+def _answered(task: Task, rows: Rows, answers: Mapping[str, _Answer], progress: Progress) -> tuple[Predictions, float]:
+    series_of = dict(zip(task.test.sample_id, task.test.series, strict=True))
+    by_id = dict(map_cases(partial(_one, answers, series_of), rows, progress))
+    found, times_ms = zip(*map(by_id.__getitem__, task.test.sample_id), strict=True)
+    columns = {name: np.array([float(f"{each[name]:.{_DIGITS}g}") for each in found]) for name in found[0]}
+    return Predictions(columns), float(f"{statistics.median(times_ms):.3g}")

@@ -1,0 +1,195 @@
+"""A task: `task.toml` says what it is, and `pin.json` and `rows.parquet` fix its rows and labels for good."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from forerun._paths import content
+from forerun.data.measurement import COSTS
+from forerun.errors import ForerunError, did_you_mean, one_of
+from forerun.eval.metrics import HEADLINES, METRICS, Metric
+from forerun.eval.records import read_record
+
+FORMAT_VERSION = 1
+SPEC, PIN, ROWS = "task.toml", "pin.json", "rows.parquet"
+ROLES = ("train", "adapt", "test")  # an entry may use the labels of the first two
+GROUPINGS = ("family", "shape")
+NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,62}[A-Za-z0-9])?")  # safe in a path, a URL and a command
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows of the task's datasets. Each list holds patterns, and an empty one admits all."""
+
+    name: str = ""
+    devices: tuple[str, ...] = ()
+    runs: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    batches: tuple[int, ...] = ()
+    most: int = 0  # rows of each device, chosen by a hash; 0 is all
+
+    def __post_init__(self) -> None:
+        if self.most < 0:
+            raise ValueError("most is negative")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A published figure for the headline. It was not scored here, so it is never ranked."""
+
+    name: str
+    value: float
+    citation: str
+    difference: str  # between its rows or rules and the task's
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    version: int
+    summary: str
+    datasets: tuple[str, ...]
+    costs: tuple[str, ...]
+    headline: str
+    train: tuple[Part, ...] = (Part(),)
+    adapt: tuple[Part, ...] = ()
+    test: tuple[Part, ...] = (Part(),)
+    group_by: str = "family"
+    test_groups: tuple[str, ...] = ()  # patterns
+    test_share: float = 0  # of the other groups, chosen by a hash
+    leave_out: tuple[str, ...] = ()  # patterns of groups that take no part
+    notes: str = ""
+    superseded_by: str = ""
+    references: tuple[Reference, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not NAME.fullmatch(self.name):
+            raise ValueError("the name has to be up to 64 letters, digits, dots and hyphens")
+        if not self.datasets or not self.costs or self.costs != tuple(cost for cost in COSTS if cost in self.costs):
+            raise ValueError(f"it needs datasets, and costs in this order: {', '.join(COSTS)}")
+        if self.headline not in HEADLINES or self.group_by not in GROUPINGS:
+            raise ValueError(f"headline has to be {one_of(HEADLINES)}, and group_by {one_of(GROUPINGS)}")
+
+
+@dataclass(frozen=True)
+class Pin:
+    digest: str  # of all that a score depends on
+    rows_sha256: str
+    counts: Mapping[str, int]  # by role
+    labels_sha256: Mapping[str, str]
+
+
+class Pinned(NamedTuple):
+    """Columns, in order of sample id."""
+
+    sample_id: list[str]
+    group: list[str]  # never on both sides of the split
+    family: list[str]
+    part: list[str]
+    device: list[str]
+    graph: list[str]  # the start of its hash when the task was pinned
+
+    @property
+    def series(self) -> list[str]:
+        """Each is scored apart, and counts the same."""
+        return [f"{part} on {device}" if part else device for part, device in zip(self.part, self.device, strict=True)]
+
+
+class Coded(NamedTuple):
+    names: list[str]
+    of_row: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, column: list[str]) -> "Coded":
+        places = {name: place for place, name in enumerate(sorted(set(column)))}
+        return cls(list(places), np.fromiter(map(places.__getitem__, column), np.intp, len(column)))
+
+    def rows(self) -> dict[str, NDArray[np.intp]]:
+        ends = np.bincount(self.of_row).cumsum()[:-1]
+        return dict(zip(self.names, np.split(self.of_row.argsort(kind="stable"), ends), strict=True))
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    spec: Spec
+    pin: Pin
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def headline(self) -> Metric:
+        return METRICS[self.spec.headline]
+
+    @property
+    def argument(self) -> str:
+        """What to type for it."""
+        return self.name if _shipped().get(self.name) == self.folder else shlex.quote(str(self.folder))
+
+    @cached_property
+    def rows(self) -> dict[str, Pinned]:
+        """By role."""
+        try:
+            packed = (self.folder / ROWS).read_bytes()
+            if hashlib.sha256(packed).hexdigest() != self.pin.rows_sha256:
+                raise ValueError
+            table = pq.ParquetFile(pa.BufferReader(packed)).read(use_threads=False)
+            roles = np.array(table["role"].to_pylist())
+            return {role: Pinned(**table.filter(roles == role).drop_columns("role").to_pydict()) for role in ROLES}
+        except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
+            raise ForerunError(f"{self.folder / ROWS} is not the file that was pinned. Restore it.") from error
+
+    @property
+    def test(self) -> Pinned:
+        return self.rows["test"]
+
+
+def digest_of(spec: Spec, rows_sha256: str, labels_sha256: Mapping[str, str]) -> str:
+    fixed = [spec.name, spec.version, spec.costs, spec.headline, rows_sha256, labels_sha256]
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def read_spec(folder: Path) -> Spec:
+    return read_record(Spec, folder / SPEC, FORMAT_VERSION)
+
+
+def read_task(folder: Path) -> Task:
+    spec = read_spec(folder)
+    if not (folder / PIN).exists():
+        raise ForerunError(f"The task in {folder} has no rows yet. Run: forerun eval pin {folder}")
+    pin = read_record(Pin, folder / PIN, FORMAT_VERSION)
+    if digest_of(spec, pin.rows_sha256, pin.labels_sha256) != pin.digest or {*pin.counts} & {*pin.labels_sha256} != {
+        *ROLES
+    }:
+        raise ForerunError(f"The task in {folder} was changed after it was pinned. Restore it, and pin a new version.")
+    return Task(folder, spec, pin)
+
+
+def _shipped() -> dict[str, Path]:
+    return {pin.parent.name: pin.parent for pin in sorted(content("eval").glob(f"tasks/*/{PIN}"))}
+
+
+def shipped_tasks() -> list[Task]:
+    return list(map(read_task, _shipped().values()))
+
+
+def find_task(name_or_folder: str | os.PathLike[str]) -> Task:
+    name, shipped = os.fspath(name_or_folder), _shipped()
+    if name not in shipped and not os.path.isfile(Path(name) / SPEC):  # noqa: PTH113 (a name may be too long for Path)
+        hint = did_you_mean(name, shipped) or f" Give {', '.join(shipped)} or a folder that holds {SPEC}."
+        raise ForerunError(f"There is no task {name!r}.{hint}")
+    return read_task(shipped.get(name, Path(name)))
