@@ -19,7 +19,8 @@ from forerun.eval.task import ROLES, find_task, shipped_tasks
 ROOT = Path(__file__).parents[1]
 # A task never changes. Add a line for a new one, and never edit one.
 DIGESTS = {
-    "cpu-kernels": "",
+    "cpu-kernels": "fbef44ec77ea089e4366",
+    "vision-latency": "6d2d237b37f04785072a",
 }
 
 

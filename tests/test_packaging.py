@@ -29,3 +29,8 @@ def test_a_wheel_built_from_the_sdist_predicts_from_an_empty_folder(tmp_path):
     assert recipes.startswith(str(tmp_path / "site"))
     answer = json.loads(run("-m", "forerun", "predict", "torchvision:resnet18", "--device", "l4", "--json"))
     assert answer == forerun.predict("torchvision:resnet18", device="l4").to_dict()
+    (board,) = json.loads(run("-m", "forerun", "eval", "leaderboard", "cpu-kernels", "--json"))
+    assert {each["name"]: each["status"] for each in board["entries"]}["trees"] == "reproduced"
+    assert board["warnings"] == []
+    run("-m", "forerun", "eval", "leaderboard", "--out", "pages")
+    assert "vision-latency" in (tmp_path / "empty/pages/index.html").read_text()
