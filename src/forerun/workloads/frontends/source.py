@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ForerunError
+from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.graph import Graph
 from forerun.workloads.settings import Settings, Target
 
@@ -29,6 +30,10 @@ class Source(ABC):
 
     @abstractmethod
     def capture(self, settings: Settings, target: Target) -> Graph: ...
+
+    def choices(self) -> Choices:
+        """What the model's file says about building it on an FPGA."""
+        return Choices()
 
     def running(self, settings: Settings, device: str) -> AbstractContextManager[Callable[[], Any]]:
         """A context that gives a function which really runs one step on "cpu" or "cuda"."""
