@@ -102,7 +102,7 @@ def test_a_misspelt_column_is_refused_and_a_foreign_one_reported(forerun_cli, tm
 def test_devices_lists_the_catalogue_and_shows_sources(forerun_cli):
     listed = {device["name"] for device in forerun_cli("devices", "--json").json}
     assert {"t4", "h200", "b200", "rtx5090", "mi300x"} < listed
-    assert {line.split()[0] for line in forerun_cli("devices").out.splitlines()[1:-2]} == listed
+    assert {line.split()[0] for line in forerun_cli("devices").out.splitlines()[:-2] if line} == {"Name", *listed}
     shown = forerun_cli("devices", "RTX 4090", "--json").json
     assert shown["bandwidth_gb_s"] == 1008
     assert shown["sources"]["bandwidth_gb_s"] in forerun_cli("devices", "4090").out

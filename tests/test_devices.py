@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import json
 import os
 import pickle
@@ -30,6 +31,16 @@ EXPECTED = Device(
     power_w=450,
     peak_tflops={"fp32": 82.6, "tf32": 82.6, "fp16": 165.2, "bf16": 165.2},
 )
+
+FPGA_FILE = """name = "my-fpga"
+kind = "fpga"
+architecture = "7-series"
+part = "xc7a35tcpg236-1"
+lut = 20800
+ff = 41600
+dsp = 90
+bram_18k = 100
+"""
 
 # FLOPs per SM or compute unit per clock, in the order of PRECISIONS; 0 where a precision is lacking.
 RATES = {
@@ -195,6 +206,18 @@ def test_device_is_read_only():
         ("a100", "a100-sxm-80gb"),
         ("H100", "h100-sxm"),
         ("v100", "v100-sxm-16gb"),
+        ("alveo-u250", "xcu250"),
+        ("u250", "xcu250"),
+        ("Xilinx Alveo U50", "xcu50"),
+        ("pynq-z2", "xc7z020"),
+        ("ZCU102", "xczu9eg"),
+        ("xcvu9p-flga2577-2-e", "xcvu9p"),
+        ("XCZU9EG-FFVC900-1LV-I", "xczu9eg"),
+        ("xc7z020-clg484-1", "xc7z020"),
+        ("7z020clg400-1", "xc7z020"),
+        ("xc7z007sclg400-1", "xc7z007s"),
+        ("xc7a100ticsg324-1L", "xc7a100t"),
+        ("LFE5U-45F-8MG285I", "lfe5u-45f"),
     ],
 )
 def test_spellings(spelling, name):
@@ -203,7 +226,10 @@ def test_spellings(spelling, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["RTX 4090 Laptop GPU", "RTX 3090 Ti", "RTX 4080 SUPER", "RTX 6000", "H200 NVL", "MI250X", "nvidia"],
+    [
+        *("RTX 4090 Laptop GPU", "RTX 3090 Ti", "RTX 4080 SUPER", "RTX 6000", "H200 NVL", "MI250X", "nvidia"),
+        *("xcu25-ffvc1760-2LV-e", "xcu500", "xczu7eg-ffvc1156-2-e", "xc7z010clg400-1", "LFE5U-12F-6BG381C"),
+    ],
 )
 def test_a_different_chip_is_not_taken_for_its_namesake(name):
     assert "Unknown device" in refusal(name)
@@ -288,7 +314,8 @@ def test_sources_are_gathered_by_figure(tmp_path):
         ('name = "my-gpu"\n', "", "name is missing"),
         ('"my-gpu"', "4090", "name is 4090. Write one line of text"),
         ("my-gpu", r"my\ngpu", "Write one line of text"),
-        ('"gpu"', '"tpu"', 'Write "gpu" or "cpu"'),
+        ('"gpu"', '"tpu"', 'Write "gpu", "cpu" or "fpga"'),
+        ("power_w = 450", "lut = 53200", "lut does not apply to a GPU. Remove it"),
         ('"gpu"', '"cpu"', "compute_capability does not apply to a CPU"),
         ("sm_count", "core_count", "Use sm_count"),
         ("l2_mib = 72\n", "", "l2_mib is missing. Add a line such as l2_mib = 72"),
@@ -331,6 +358,84 @@ def test_bad_file_names_the_file_the_key_and_the_remedy(tmp_path, old, new, word
     message = refusal(path)
     assert str(path) in message
     assert words in message
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "counts"),
+    [
+        ("xcu250", "ultrascale+", (1_728_000, 3_456_000, 12_288, 5376)),
+        ("xcu50", "ultrascale+", (871_680, 1_743_360, 5952, 2688)),
+        ("xczu7ev", "ultrascale+", (230_400, 460_800, 1728, 624)),
+        ("xc7z020", "7-series", (53_200, 106_400, 220, 280)),
+        ("lfe5u-85f", "ecp5", (83_640, 83_640, 156, 208)),
+    ],
+)
+def test_fpga_capacities(name, architecture, counts):
+    fpga = find_device(name)
+    assert (fpga.kind, fpga.architecture, fpga.clock_mhz, fpga.has_data_sheet) == ("fpga", architecture, 200, True)
+    assert (fpga.lut, fpga.ff, fpga.dsp, fpga.bram_18k) == counts
+    assert list(fpga.figures()) == ["architecture", "part", "clock_mhz", "lut", "ff", "dsp", "bram_18k"]
+
+
+def test_every_fpga_has_its_familys_proportions_and_answers_to_its_part_number():
+    fpgas = [device for device in catalogue() if device.kind == "fpga"]
+    assert len(fpgas) >= 15
+    for fpga in fpgas:
+        assert fpga.ff == fpga.lut * (1 if fpga.architecture == "ecp5" else 2)
+        assert find_device(fpga.part) is fpga
+
+
+def test_what_stored_ids_hash_of_a_gpu_has_not_changed():
+    text = json.dumps([EXPECTED.to_dict(), EXPECTED.figures()])
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "f2cf184a6fd89f31"
+
+
+def test_fixed_point_is_for_fpgas_alone():
+    fpga = find_device("xcu250")
+    fpga.require_precision("fixed<8,3>")
+    fpga.require_precision("ufixed<4,0>")
+    with pytest.raises(ForerunError, match=r"xcu250 is an FPGA and has no fp16\. .* --precision 'fixed<16,6>'"):
+        fpga.require_precision("fp16")
+    with pytest.raises(ForerunError, match=r"t4 has no fixed<8,3>\. Use --precision fp32, .* --device xcu250"):
+        find_device("t4").require_precision("fixed<8,3>")
+
+
+def test_fpgas_are_listed_in_a_table_of_their_own(forerun_cli):
+    others, fpgas, _ = forerun_cli("devices").out.split("\n\n")
+    assert "xc7z020" not in others and "rtx4090" not in fpgas
+    assert "xc7z020 Zynq 7020 xc7z020clg400-1 53,200 106,400 220 280" in " ".join(fpgas.split())
+    shown = forerun_cli("devices", "pynq-z2").out
+    assert "(FPGA)" in shown and "rule4ml" in shown and "bandwidth" not in shown
+
+
+def test_users_fpga(tmp_path):
+    counts = {"lut": 20800, "ff": 41600, "dsp": 90, "bram_18k": 100}
+    expected = Device(name="my-fpga", kind="fpga", architecture="7-series", part="xc7a35tcpg236-1", **counts)
+    assert find_device(save(tmp_path, FPGA_FILE.replace("series", "Series"))) == expected
+    assert find_device(save(tmp_path, FPGA_FILE + "clock_mhz = 40")).clock_mhz == 40
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"7-series"', '"agilex"', 'Write "ultrascale+", "7-series" or "ecp5"'),
+        ('architecture = "7-series"', "", 'Add a line such as architecture = "7-series".'),
+        ('part = "xc7a35tcpg236-1"', "", "part is missing"),
+        ("cpg236-1", " (Artix)", "as the vendor's tool takes it"),
+        ("dsp = 90", "", "dsp is missing. Add a line such as dsp = 220."),
+        ("= 20800", "= 20.8", "(expected 2000 to 50000000). Give it in LUTs, not thousands"),
+        ("= 90", "= 90.5", "whole number"),
+        ("= 90", "= 0", "as in dsp = 220."),
+        ("= 100", "= 1843200", "blocks of 18 Kb, not Kb or bits"),
+        ("bram_18k", "bram", "Did you mean bram_18k?"),
+        ("= 100", "= 100\nclock_mhz = 5", "a period in ns"),
+        ("= 100", "= 100\nsm_count = 4", "sm_count does not apply to an FPGA. Remove it"),
+        ("= 100", "= 100\n[peak_tflops]\nfp32 = 1", "[peak_tflops] does not apply to an FPGA"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_bad_fpga_file_names_the_key_and_the_remedy(tmp_path, old, new, words):
+    assert words in refusal(save(tmp_path, FPGA_FILE.replace(old, new)))
 
 
 def test_things_that_are_not_device_files(tmp_path):

@@ -137,7 +137,7 @@ def test_settings_move_the_answer_the_way_that_they_move_real_runs(resnet18):
 
 
 @settings(max_examples=15)
-@given(batch=st.integers(1, 1024), device=st.sampled_from([device.name for device in catalogue()]))
+@given(batch=st.integers(1, 1024), device=st.sampled_from([each.name for each in catalogue() if each.kind != "fpga"]))
 def test_four_times_the_batch_is_no_quicker_and_at_most_a_few_times_slower(resnet18, batch, device):
     small, large = (latency(resnet18, device=device, batch=size) for size in (batch, 4 * batch))
     assert 0 < small.low <= small.value <= small.high < math.inf

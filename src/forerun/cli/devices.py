@@ -36,11 +36,16 @@ def devices(
         print_json([known.to_dict() for known in catalogue()])
     else:
         rows = [["Name", "Device", "GiB", "GB/s", *_LISTED_PRECISIONS]]
+        fpgas = [["Name", "FPGA", "Part", "LUT", "FF", "DSP", "BRAM"]]
         for known in catalogue():
+            if known.kind == "fpga":
+                counts = (known.lut, known.ff, known.dsp, known.bram_18k)
+                fpgas.append([known.name, known.label, known.part, *(f"{count:,}" for count in counts)])
+                continue
             figures = (known.memory_gib, known.bandwidth_gb_s, *map(known.peak_tflops.get, _LISTED_PRECISIONS))
             rows.append([known.name, known.label, *map(_figure, figures)])
-        footer = "Peaks are dense TFLOPS. `forerun devices NAME` shows every figure and its source."
-        print_lines([*aligned(rows, right=range(2, 8)), "", footer])
+        footer = "Peaks are dense TFLOPS, and BRAM is in 18 Kb blocks. `forerun devices NAME` shows each source."
+        print_lines([*aligned(rows, right=range(2, 8)), "", *aligned(fpgas, right=range(3, 7)), "", footer])
 
 
 def _found(name: str, probe: bool) -> "Device":

@@ -21,6 +21,9 @@ FIGURES = (
     "power_w",
     "launch_us",
 )
+ARCHITECTURES = ("ultrascale+", "7-series", "ecp5")
+FPGA_COUNTS = ("lut", "ff", "dsp", "bram_18k")
+FPGA_FIGURES = ("architecture", "part", "clock_mhz", *FPGA_COUNTS)
 
 _STAND_INS: dict[str, dict[str, Any]] = {
     "gpu": {"kind": "gpu", "sm_count": 40, "clock_mhz": 1500, "bandwidth_gb_s": 320, "l2_mib": 8}
@@ -56,30 +59,36 @@ class _FrozenMap(Mapping[str, _Value]):
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """A GPU or a CPU as its data sheet describes it.
+    """A GPU, a CPU or an FPGA as its data sheet describes it.
 
     `peak_tflops` is dense, with fp32 accumulation; a precision that the device lacks has no key.
-    `sources` has the same keys as `figures()`.
+    `sources` has the same keys as `figures()`. An FPGA states only `FPGA_FIGURES`, and the others only `FIGURES`.
     """
 
     name: str
-    kind: Literal["gpu", "cpu"]
+    kind: Literal["gpu", "cpu", "fpga"]
     label: str = ""
     vendor: str | None = None
     aliases: tuple[str, ...] = ()
     compute_capability: str | None = None
     sm_count: int | None = None
     core_count: int | None = None
-    clock_mhz: float
+    clock_mhz: float = 200.0  # on an FPGA, the clock that a design aims for
     memory_gib: float | None = None
     ecc_gib: float | None = None  # what error correction takes of that, as the card is shipped
-    bandwidth_gb_s: float
-    l2_mib: float
+    bandwidth_gb_s: float = 0.0
+    l2_mib: float = 0.0
     l3_mib: float | None = None
     power_w: float | None = None
     launch_us: float | None = None  # the host's time for a layer that does next to no work
     probed: bool = False  # the peaks and the bandwidth are rates that were reached, not a data sheet's
-    peak_tflops: Mapping[str, float]
+    peak_tflops: Mapping[str, float] = field(default_factory=dict)
+    architecture: str = ""  # one of ARCHITECTURES
+    part: str = ""  # with package and speed grade, as the vendor's tool takes it
+    lut: int = 0
+    ff: int = 0
+    dsp: int = 0
+    bram_18k: int = 0  # blocks of 18 Kb: two for each of Vivado's tiles
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -95,7 +104,7 @@ class Device:
 
     @cached_property
     def has_data_sheet(self) -> bool:
-        return self != Device.stand_in(self.name, self.kind)
+        return self.kind == "fpga" or self != Device.stand_in(self.name, self.kind)
 
     @property
     def parallel_units(self) -> int:
@@ -119,27 +128,42 @@ class Device:
         return int(major), int(minor)
 
     def require_precision(self, precision: str, whose: str = "") -> None:
+        is_fixed = precision.startswith(("fixed<", "ufixed<"))
+        if self.kind == "fpga":
+            if is_fixed:
+                return
+            raise ForerunError(
+                f"{self.name} is an FPGA and has no {precision}{whose}. "
+                "Give a fixed-point type, as in --precision 'fixed<16,6>'."
+            )
         available = [name for name in ("fp32", "tf32", "fp16", "bf16") if name in self.peak_tflops]
         # Capture knows CUDA's autocast rules only.
         available += [f"amp-{name}" for name in available if "16" in name and self.kind == "gpu"]
         if precision not in available:
-            raise ForerunError(f"{self.name} has no {precision}{whose}. Use --precision {one_of(available)}.")
+            other = ", or an FPGA, as in --device xcu250" if is_fixed else ""
+            raise ForerunError(f"{self.name} has no {precision}{whose}. Use --precision {one_of(available)}{other}.")
 
     def figures(self) -> dict[str, float | str]:
         """Return every figure that the device states, the peaks under their precisions' names."""
+        if self.kind == "fpga":
+            return {key: getattr(self, key) for key in FPGA_FIGURES}
         stated = {key: value for key in FIGURES if (value := getattr(self, key)) is not None}
         return {**stated, **self.peak_tflops}
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON-ready data, from which `Device(**data)` rebuilds the device."""
+        # Stored ids hash this, so one kind's fields never appear in another's.
+        if self.kind == "fpga":
+            facts: dict[str, Any] = self.figures()
+        else:
+            facts = {key: getattr(self, key) for key in FIGURES}
+            facts |= {"probed": self.probed, "peak_tflops": dict(self.peak_tflops)}
         return {
             "name": self.name,
             "kind": self.kind,
             "label": self.label,
             "vendor": self.vendor,
             "aliases": list(self.aliases),
-            **{key: getattr(self, key) for key in FIGURES},
-            "probed": self.probed,
-            "peak_tflops": dict(self.peak_tflops),
+            **facts,
             "sources": dict(self.sources),
         }

@@ -15,8 +15,10 @@ _REMEDY = "Name a catalogue device (`forerun devices` lists them), or write a TO
 # What drivers and shops put round a model's name. "Laptop", "Ti" and "Super" name other chips, so they stay.
 _NOISE = re.compile(
     r"\((r|tm)\)|@.*|\d+th gen|nvidia|geforce|tesla|amd|radeon|instinct|intel|tensor|core|processor"
-    r"|generation|edition|[cg]pu"
+    r"|generation|edition|[cg]pu|xilinx|lattice|fpga"
 )
+# What follows a chip's name in a part number: AMD's package and grades (-figd2104-2L-e), or Lattice's (-6BG381C).
+_PACKAGE = r"[il]?[cfs][a-z]{2,3}\d{3,4}(\d[a-z]{0,3})?(es\d)?|\d[a-z]{2}\d{3}[ci]?"
 
 
 class UnknownDeviceError(ForerunError):
@@ -63,9 +65,16 @@ def _by_name(name: str) -> Device | None:
     key = _key(name)
     # Parsing the whole catalogue would slow start-up, so the files with the likeliest names go first.
     for path in sorted(_files(), key=lambda path: _unlikeliness(key, path.stem)):
-        if key in _keys(device := _load(path)):
+        if key in _keys(device := _load(path)) or _is_part_number(key, device):
             return device
     return None
+
+
+def _is_part_number(key: str, device: Device) -> bool:
+    """Package and speed grade leave the counts as they are. Vivado's reports drop the leading "xc"."""
+    if device.kind != "fpga":
+        return False
+    return re.fullmatch(f"(xc)?{_key(device.name).removeprefix('xc')}({_PACKAGE})?", key) is not None
 
 
 def _unlikeliness(key: str, stem: str) -> tuple[bool, bool]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from forerun.devices.device import FIGURES, PRECISIONS, Device
+from forerun.devices.device import ARCHITECTURES, FIGURES, FPGA_COUNTS, FPGA_FIGURES, PRECISIONS, Device
 from forerun.errors import ForerunError, did_you_mean, one_of
 
 
@@ -38,12 +38,22 @@ _RANGES = {
         "bandwidth_gb_s": _Range(1, 10_000, "GB/s, not TB/s, MB/s or bytes/s", 76.8),
         **_SHARED,
     },
+    "fpga": {
+        "clock_mhz": _Range(10, 2000, "MHz, not GHz, Hz or a period in ns", 200),
+        "lut": _Range(2000, 50_000_000, "LUTs, not thousands of them", 53200),
+        "ff": _Range(4000, 100_000_000, "flip-flops, not thousands of them", 106400),
+        "dsp": _Range(1, 100_000, "DSP blocks", 220),
+        "bram_18k": _Range(1, 30_000, "blocks of 18 Kb, not Kb or bits", 280),
+    },
 }
 _REQUIRED = {
     "gpu": ("sm_count", "clock_mhz", "memory_gib", "bandwidth_gb_s", "l2_mib"),
     "cpu": ("core_count", "clock_mhz", "bandwidth_gb_s", "l2_mib"),
+    "fpga": ("architecture", "part", *FPGA_COUNTS),
 }
-_KEYS = ("name", "kind", "label", "vendor", "aliases", *FIGURES, "peak_tflops", "sources")
+_TEXT_EXAMPLES = {"architecture": '"7-series"', "part": '"xc7z020clg400-1"'}
+_ALL_FIGURES = tuple(dict.fromkeys((*FIGURES, *FPGA_FIGURES)))
+_KEYS = ("name", "kind", "label", "vendor", "aliases", *_ALL_FIGURES, "peak_tflops", "sources")
 
 # FLOPs that one SM or core does in one clock. Today's best: 256 in fp32 and fp64, 16,384 in fp8.
 _LEAST_RATE = 0.5
@@ -53,16 +63,18 @@ _MOST_RATE = dict.fromkeys(PRECISIONS, 100_000) | {"fp32": 2000, "fp64": 2000}
 def build_device(table: Mapping[str, Any]) -> Device:
     """Return the device that `table` describes, or raise an error that names the key and the remedy."""
     _check_keys(table)
-    for key, example in (("name", 'name = "my-gpu"'), ("kind", 'kind = "gpu" or kind = "cpu"')):
+    for key, example in (("name", 'name = "my-gpu"'), ("kind", 'kind = "gpu", "cpu" or "fpga"')):
         if key not in table:
             raise ForerunError(f"{key} is missing. Add {example} at the top.")
     kind = _text("kind", table["kind"]).casefold()
     if kind not in _RANGES:
-        raise ForerunError(f'kind is {_show(table["kind"])}. Write "gpu" or "cpu".')
+        raise ForerunError(f'kind is {_show(table["kind"])}. Write "gpu", "cpu" or "fpga".')
+    if kind == "fpga" and "peak_tflops" in table:
+        raise ForerunError("[peak_tflops] does not apply to an FPGA. Remove it and its entries, or change kind.")
     device = Device(
-        kind="gpu" if kind == "gpu" else "cpu",
+        kind="gpu" if kind == "gpu" else "cpu" if kind == "cpu" else "fpga",
         aliases=_texts("aliases", table.get("aliases", [])),
-        peak_tflops=_peaks(table.get("peak_tflops", {})),
+        peak_tflops={} if kind == "fpga" else _peaks(table.get("peak_tflops", {})),
         **_figures(table, kind),
         **_names(table),
     )
@@ -97,21 +109,24 @@ def _names(table: Mapping[str, Any]) -> dict[str, Any]:
 def _figures(table: Mapping[str, Any], kind: str) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     ranges = _RANGES[kind]
-    for key in FIGURES:
+    for key in _ALL_FIGURES:
         if key not in table:
             continue
         if key in ranges:
             figures[key] = _quantity(key, table[key], ranges[key])
         elif key == "compute_capability" and kind == "gpu":
             figures[key] = _capability(table[key])
+        elif key in _TEXT_EXAMPLES and kind == "fpga":
+            figures[key] = _part(table[key]) if key == "part" else _architecture(table[key])
         else:
-            remedy = "Remove it" if key in ("compute_capability", "ecc_gib") else f"Use {_REQUIRED[kind][0]}"
-            raise ForerunError(f"{key} does not apply to a {kind.upper()}. {remedy}, or change kind.")
+            remedy = f"Use {_REQUIRED[kind][0]}" if key.endswith("_count") and kind != "fpga" else "Remove it"
+            article = "an" if kind == "fpga" else "a"
+            raise ForerunError(f"{key} does not apply to {article} {kind.upper()}. {remedy}, or change kind.")
     for key in _REQUIRED[kind]:
         if key not in figures:
-            raise ForerunError(
-                f"{key} is missing. Add a line such as {key} = {ranges[key].example} above [peak_tflops]."
-            )
+            example = _TEXT_EXAMPLES.get(key) or ranges[key].example
+            place = "" if kind == "fpga" else " above [peak_tflops]"
+            raise ForerunError(f"{key} is missing. Add a line such as {key} = {example}{place}.")
     return figures
 
 
@@ -119,10 +134,10 @@ def _quantity(key: str, value: object, allowed: _Range) -> float:
     number = _number(key, value, allowed.example)
     if not allowed.low <= number <= allowed.high:
         raise ForerunError(
-            f"{key} = {_show(value)} is implausible (expected {allowed.low:g} to {allowed.high:g}). "
+            f"{key} = {_show(value)} is implausible (expected {allowed.low} to {allowed.high}). "
             f"Give it in {allowed.unit}, as in {key} = {allowed.example}."
         )
-    if not key.endswith("_count"):
+    if not key.endswith("_count") and key not in FPGA_COUNTS:
         return float(number)
     if number != int(number):
         raise ForerunError(f"{key} = {number} must be a whole number, as in {key} = {allowed.example}.")
@@ -133,7 +148,7 @@ def _number(key: str, value: object, example: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ForerunError(f"{key} is {_show(value)}. Write a number without quotes or units, as in {key} = {example}.")
     if not 0 < value < 1e300:  # Also refuses nan, and integers too big for a float.
-        optional = key not in (*_REQUIRED["gpu"], *_REQUIRED["cpu"], "fp32")
+        optional = key not in (*_REQUIRED["gpu"], *_REQUIRED["cpu"], *FPGA_COUNTS, "fp32")
         raise ForerunError(
             f"{key} is {_show(value)}. Write a positive, finite number, as in {key} = {example}"
             f"{', or leave the line out' if optional else ''}."
@@ -148,6 +163,22 @@ def _capability(value: object) -> str:
             f'compute_capability is {_show(value)}. Write it as in "8.9", or leave it out if the GPU is not NVIDIA\'s.'
         )
     return text
+
+
+def _architecture(value: object) -> str:
+    if (name := _text("architecture", value).casefold()) not in ARCHITECTURES:
+        choices = one_of(f'"{known}"' for known in ARCHITECTURES)
+        raise ForerunError(f"architecture is {_show(value)}. Write {choices}, whichever is nearest.")
+    return name
+
+
+def _part(value: object) -> str:
+    # It is written into the tools' scripts, where any other character could end the command.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", part := _text("part", value)):
+        raise ForerunError(
+            f"part is {_show(value)}. Write it as the vendor's tool takes it, as in part = {_TEXT_EXAMPLES['part']}."
+        )
+    return part
 
 
 def _peaks(section: Mapping[str, Any]) -> dict[str, float]:
