@@ -20,6 +20,9 @@ ROOT = Path(__file__).parents[1]
 # A task never changes. Add a line for a new one, and never edit one.
 DIGESTS = {
     "cpu-kernels": "fbef44ec77ea089e4366",
+    "few-shot-latency": "0f2a9668604640118dee",
+    "gpu-utilisation": "3020b77243f303fcfbe4",
+    "training-memory": "f9c83fb77e89eb87e9e3",
     "vision-latency": "6d2d237b37f04785072a",
 }
 

@@ -29,6 +29,14 @@ def test_a_dataset_opens_whole():
     assert {dataset.device_of(row).name for row in dataset.rows()} == {"amd-epyc-2t"}
 
 
+def test_a_task_and_its_entry_open_and_keep_their_score(forerun_cli):
+    flags = (V1 / "task", "--entries", V1 / "entries")
+    ((entry,),) = (board["entries"] for board in forerun_cli("eval", "leaderboard", *flags, "--json").json)
+    assert (entry["name"], entry["author"]) == ("high", "Forerun")
+    assert entry["metrics"]["latency_ms"]["mape_percent"] == pytest.approx(20, abs=0.01)  # each is a fifth too high
+    assert forerun_cli("eval", "check", *flags).status == 0
+
+
 def test_a_stored_predictor_gives_its_old_answer_for_a_stored_graph():
     (graph,) = V1.glob("dataset/graphs/*")
     answer = forerun.predict(graph, device="i9-10940x", predictor=V1 / "predictor")
