@@ -10,14 +10,28 @@ from forerun._version import __version__ as __version__
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
-    from forerun.api import fit, measure, predict
+    from forerun.api import fit, measure, predict, sweep
     from forerun.fitted import Fit
     from forerun.measured import Measured
     from forerun.models.predictor import Cost
     from forerun.prediction import Prediction
     from forerun.scorer import Captured, Scorer
+    from forerun.swept import Sweep
 
-__all__ = ["Captured", "Cost", "Fit", "ForerunError", "Measured", "Prediction", "Scorer", "fit", "measure", "predict"]
+__all__ = [
+    "Captured",
+    "Cost",
+    "Fit",
+    "ForerunError",
+    "Measured",
+    "Prediction",
+    "Scorer",
+    "Sweep",
+    "fit",
+    "measure",
+    "predict",
+    "sweep",
+]
 
 # Loaded on first use, so that `forerun --help` does not wait for NumPy.
 _MODULES = {
@@ -30,6 +44,8 @@ _MODULES = {
     "fit": "api",
     "measure": "api",
     "predict": "api",
+    "sweep": "api",
+    "Sweep": "swept",
 }
 
 

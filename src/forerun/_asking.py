@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from forerun.devices import Device, UnknownDeviceError, find_device
+from forerun.design_prediction import DesignPrediction
+from forerun.devices import Device, UnknownDeviceError, find_device, fpga_of
 from forerun.errors import ForerunError
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
@@ -37,7 +39,18 @@ def place_of(device: Any, panel: Panel | None = None) -> "Device | Machine":
 
 def located(place: "Device | Machine", panel: Panel) -> tuple[Device, str]:
     """The device, and its stack where a question names none."""
-    return (place, panel.default_stack(place)) if isinstance(place, Device) else (place.device, place.stack)
+    if not isinstance(place, Device):
+        return place.device, place.stack
+    return place, panel.default_stack(place, panel.fpga_runtime or "yosys")
+
+
+def own_part(source: Source) -> str:
+    """For a question that names no device."""
+    if not (part := source.name.lower().endswith((".yml", ".yaml")) and source.choices().part):
+        raise ForerunError("No device was given. Add --device, like --device rtx4090; `forerun devices` lists them.")
+    if not (device := fpga_of(part)):
+        raise ForerunError(f"The part {part!r:.60} is not in the catalogue. Add --device, with a name or a TOML file.")
+    return device.name
 
 
 def question_of(model: Any, inputs: Any, settings: dict[str, Any]) -> tuple[Source, Settings]:
@@ -64,9 +77,19 @@ class Asker:
     def on(self, device: Device) -> "Asker":
         return Asker(self.source, device, self.panel)
 
+    def suited(self, settings: Settings) -> Settings:
+        is_fpga = self.device.kind == "fpga"
+        runtime = (self.panel.fpga_runtime or self.source.choices().runtime) if is_fpga else None
+        settings = settings.suited(self.device.kind, self.device.name, runtime)
+        if is_fpga and settings.runtime != "yosys":
+            self.device.require_amd()
+        return settings
+
     def case(self, settings: Settings) -> Case:
         """Capture the step, and fill in the settings that were left to the model."""
-        device, stack = self.device, settings.stack or self._stack
+        device, settings = self.device, self.suited(settings)
+        usual = self.panel.default_stack(device, settings.runtime) if device.kind == "fpga" else self._stack
+        stack = settings.stack or usual
         if settings.precision:
             device.require_precision(settings.precision)
         if settings.sharding and device.kind != "gpu":
@@ -81,17 +104,19 @@ class Asker:
 
     def prediction(self, case: Case) -> Prediction:
         graph, step, estimates = case.graph, case.graph.step, self.panel.estimates(case)
+        chip = estimates[0].chip
+        make = partial(DesignPrediction, chip=chip) if chip else Prediction
         memory, timing = estimates[0], next((each.timing for each in estimates if each.timing), None)
         costs = {name: cost for estimate in estimates for name, cost in estimate.costs.items()}
         amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens} if timing else {}
         doubts = [warning for estimate in estimates[1:] for warning in estimate.warnings]
         warnings = (*memory.warnings, *graph.warnings, *doubts, *self._warnings)
-        return Prediction(
+        return make(
             workload=Workload(
                 name=self.source.name,
                 parameters=step.parameters,
                 trainable_parameters=step.trainable_parameters,
-                flops=case.launches.flops,
+                flops=case.flops,
             ),
             device=self.device.name,
             settings=case.settings.to_dict() | ({"optimizer": "own"} if self.source.has_own_optimizer else {}),
@@ -104,11 +129,11 @@ class Asker:
             memory=memory.memory,
             assumptions=(
                 *graph.assumptions,
-                *_run_assumptions(case),
+                *(() if chip else _run_assumptions(case)),
                 *(note for estimate in estimates for note in estimate.assumptions),
             ),
             warnings=tuple(dict.fromkeys(warnings)),
-            predictor=self.panel.chosen.card.name,
+            predictor=(self.panel.for_designs(case.settings.runtime) if chip else self.panel.chosen).card.name,
             _drawing=Drawing.of(case, timing) if timing and case.device.has_data_sheet else None,
         )
 

@@ -58,6 +58,8 @@ class Calibrator:
                 f"data sheet (see --kind).{error.suggestion}"
             )
         self._device, self._stack = located(self._place, self._panel)
+        if self._device.kind == "fpga":
+            raise ForerunError("Only latency on a GPU or CPU is calibrated. For an FPGA, use `forerun train`.")
         if kind not in (None, self._device.kind):
             raise ForerunError(f"{self._device.name} is a {self._device.kind.upper()}. Leave out --kind.")
 

@@ -20,6 +20,8 @@ def find_fit(asker: Asker, settings: Settings, find: str | None) -> Fit:
         raise ForerunError(
             "A saved graph has one size, so there is none to find. Give the model itself, or use `predict`."
         )
+    if asker.device.kind == "fpga":
+        raise ForerunError("An FPGA has no batch to find. For the precision and reuse that fit, use `forerun sweep`.")
     setting = _setting_to_find(settings, find)
     limit = MAX_COUNT if setting == "batch" else asker.source.longest_seq() or MAX_COUNT
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from forerun._asking import Asker, place_of, question_of
+from forerun._asking import Asker, own_part, place_of, question_of
 from forerun._fitting import find_fit
 from forerun._progress import Progress, silent
 from forerun.data.questions import Question, read_questions
@@ -21,19 +21,21 @@ from forerun.workloads.settings import Settings
 if TYPE_CHECKING:
     from forerun.collectors.machine import Machine
     from forerun.measured import Measured
+    from forerun.swept import Sweep
 
 _Path = str | os.PathLike[str]
 
 
 def predict(
-    model: Any, inputs: Any = None, *, device: _Path, predictor: _Path | None = None, **settings: Any
+    model: Any, inputs: Any = None, *, device: _Path | None = None, predictor: _Path | None = None, **settings: Any
 ) -> Prediction:
     """Predict what one step of `model` costs on `device`, with no need for the device or the weights.
 
     Args:
         model: A MODEL string such as "timm:resnet50", or an `nn.Module`, which is left untouched.
         inputs: A tensor, tuple or dict with the batch dimension. Meta tensors will do.
-        device: A catalogue name, a TOML file, or "cpu" or "cuda" for this machine's.
+        device: A catalogue name, a TOML file, or "cpu" or "cuda" for this machine's. Only an hls4ml configuration
+            that names its part needs none.
         predictor: A shipped predictor's name, or a folder.
         **settings: The command line's flags with `_` for `-`, such as `batch=64, precision="amp-fp16"`.
             `optimizer` may also be a `torch.optim` optimiser of the module, a list of them, or a class or function
@@ -42,9 +44,33 @@ def predict(
     Raises:
         ForerunError: For bad input, naming the cause and the remedy.
     """
-    place = place_of(device, panel := Panel.load(predictor))
-    source, parsed = question_of(model, inputs, settings)
-    return _answer(source, place, parsed, panel)
+    asker, parsed = _asker(model, inputs, device, predictor, settings)
+    return asker.prediction(asker.case(parsed))
+
+
+def sweep(
+    model: Any,
+    inputs: Any = None,
+    *,
+    device: _Path | None = None,
+    precision: Any = None,
+    reuse: Any = None,
+    predictor: _Path | None = None,
+    **settings: Any,
+) -> "Sweep":
+    """Predict `model` on an FPGA for every pair of a precision and a reuse factor, and find the Pareto front.
+
+    Args:
+        model, inputs, device, predictor, **settings: As for `predict`.
+        precision: Types such as "fixed<8,3>". Default: five, of 4 to 16 bits.
+        reuse: Whole numbers. Default: the powers of two up to 64.
+
+    Raises:
+        ForerunError: For bad input, naming the cause and the remedy.
+    """
+    from forerun._designs import sweep_designs
+
+    return sweep_designs(*_asker(model, inputs, device, predictor, settings), precision, reuse)
 
 
 def fit(
@@ -65,9 +91,7 @@ def fit(
     Raises:
         ForerunError: For bad input, naming the cause and the remedy.
     """
-    place = place_of(device, panel := Panel.load(predictor))
-    source, parsed = question_of(model, inputs, settings)
-    return find_fit(Asker(source, place, panel), parsed, find)
+    return find_fit(*_asker(model, inputs, device, predictor, settings), find)
 
 
 def measure(
@@ -85,7 +109,7 @@ def measure(
 
     Args:
         model, inputs, predictor, **settings: As for `predict`. A module is copied, and left untouched.
-        device: "cpu", "cuda" or "cuda:N".
+        device: "cpu", "cuda" or "cuda:N"; or an FPGA, for which the model is synthesised with its own weights.
         threads: On a CPU. Default: the physical cores that this process may use.
         cache: "cold" overwrites the last-level cache before each sample.
         min_time_s: The least time to sample for. A noisy step gets up to five times as long.
@@ -96,11 +120,16 @@ def measure(
     from forerun.collectors import jobs
     from forerun.collectors.campaign import check_value
     from forerun.collectors.machine import Machine
+    from forerun.collectors.stations import station_named
     from forerun.collectors.timing import Method
     from forerun.measured import Measured, measured_cost
 
-    machine = Machine.named(device, threads)
+    machine = station_named(device, threads)
     source, parsed = question_of(model, inputs, settings)
+    if not isinstance(machine, Machine):
+        from forerun._designs import synthesised
+
+        return synthesised(source, machine, parsed, Panel.load(predictor))
     if parsed.sharding:
         raise ForerunError("Only one device can be measured. Leave out --sharding and --devices.")
     check_value("cache", cache)
@@ -141,6 +170,15 @@ def predict_table(
             yield replace(answer, warnings=answer.warnings + question.warnings)
         except ForerunError as error:
             yield ForerunError(f"Row {question.row}: {error}")
+
+
+def _asker(
+    model: Any, inputs: Any, device: _Path | None, predictor: _Path | None, settings: dict[str, Any]
+) -> tuple[Asker, Settings]:
+    panel = Panel.load(predictor)
+    place = None if device is None else place_of(device, panel)
+    source, parsed = question_of(model, inputs, settings)
+    return Asker(source, place or place_of(own_part(source)), panel), parsed
 
 
 def _answer(source: Source, place: "Device | Machine", settings: Settings, panel: Panel) -> Prediction:

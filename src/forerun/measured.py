@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from forerun._text import aligned, noted, printable, significant
+from forerun.design_prediction import LABELS, counted
 from forerun.models.predictor import Cost
 from forerun.prediction import Prediction, Workload
 
@@ -18,6 +19,7 @@ _SHOWN = {  # label, unit, and the cost's own unit in it
     "memory_bytes": ("Process memory", "MiB", 2**-20),
     "energy_j": ("Energy", "J", 1),
     "power_w": ("Power", "W", 1),
+    **{name: (label, "MHz" * (name == "fmax_mhz"), 1) for name, label in LABELS.items()},
 }
 
 
@@ -38,6 +40,7 @@ class Measured:
     samples_ms: tuple[float, ...]
     details: Mapping[str, Any]
     warnings: tuple[str, ...]
+    fits: bool = True  # a design can be synthesised, and yet be too large for its chip
 
     @property
     def workload(self) -> Workload:
@@ -56,7 +59,7 @@ class Measured:
             "costs": {name: cost and asdict(cost) for name, cost in self.costs.items()},
             "samples_ms": list(self.samples_ms),
             "details": dict(self.details),
-            "fits": True,
+            "fits": self.fits,
             "warnings": list(self.warnings),
             "predicted": self.predicted.to_dict(),
         }
@@ -79,11 +82,17 @@ class Measured:
         rows = [["", "Measured", "Predicted", ""]]
         for name, cost in self.costs.items():
             (label, unit, scale), predicted = _SHOWN[name], self.predicted.costs.get(name)
-            verdict = f"{predicted.value / cost.value - 1:+.0%}, {predicted.basis}" if cost and predicted else ""
+            verdict = (
+                f"{predicted.value / cost.value - 1:+.0%}, {predicted.basis}"
+                if cost and cost.value and predicted
+                else ""
+            )
             rows.append([label, _figure(cost, unit, scale) or "not readable", _figure(predicted, unit, scale), verdict])
         return rows
 
     def _method(self) -> str:
+        if not self.samples_ms:
+            return f"{self.details['method']} ({self.details['stack']})."
         details, calls = self.details, self.details["calls_per_sample"]
         parts = [f"Median of {len(self.samples_ms)} samples" + f" of {calls:,} steps each" * (calls > 1)]
         parts += [f"{details['cache']} cache", f"noise {details['noise']:.1%}"]
@@ -99,5 +108,5 @@ class Measured:
 def _figure(cost: Cost | None, unit: str, scale: float) -> str:
     if cost is None:
         return ""
-    value, low, high = (significant(number * scale) for number in (cost.value, cost.low, cost.high))
-    return f"{value} {unit}" + (f" ({low} to {high})" if cost.low < cost.high else "")
+    value, low, high = ((significant if unit else counted)(n * scale) for n in (cost.value, cost.low, cost.high))
+    return f"{value} {unit}".rstrip() + (f" ({low} to {high})" if cost.low < cost.high else "")

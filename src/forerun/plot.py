@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,25 +78,31 @@ def checked_path(file: str | os.PathLike[str]) -> Path:
     return path
 
 
-def save_plot(prediction: "Prediction", drawing: Drawing, file: str | os.PathLike[str]) -> None:
+@contextmanager
+def picture(file: str | os.PathLike[str], title: str, size_inches: tuple[float, float]) -> Iterator[Any]:
+    """A figure to draw on, which is then saved."""
     path = checked_path(file)
     try:
         from matplotlib.figure import Figure  # not pyplot, which would touch the caller's figures
     except ImportError as error:
         raise ForerunError("Plots need matplotlib. Install it with: pip install matplotlib") from error
-    figure = Figure(figsize=(13, 5.4), layout="constrained")
-    figure.suptitle(printable(prediction.title), parse_math=False, fontweight="bold", wrap=True)
-    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
-    _draw_memory(left, prediction, drawing)
-    _draw_roofline(right, drawing, prediction.settings["precision"])
-    for axes in (left, right):
+    figure = Figure(figsize=size_inches, layout="constrained")
+    figure.suptitle(printable(title), parse_math=False, fontweight="bold", wrap=True)
+    yield figure
+    for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix.lower()[1:], dpi=110)
+    figure.savefig(drawn := io.BytesIO(), format=path.suffix.lower()[1:], dpi=110)
     try:
-        write_atomically(path, picture.getvalue())
+        write_atomically(path, drawn.getvalue())
     except OSError as error:
         raise ForerunError(f"Cannot write {path}: {error.strerror}. Choose another place for the plot.") from error
+
+
+def save_plot(prediction: "Prediction", drawing: Drawing, file: str | os.PathLike[str]) -> None:
+    with picture(file, prediction.title, (13, 5.4)) as figure:
+        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+        _draw_memory(left, prediction, drawing)
+        _draw_roofline(right, drawing, prediction.settings["precision"])
 
 
 def _draw_memory(axes: Any, prediction: "Prediction", drawing: Drawing) -> None:

@@ -81,7 +81,7 @@ class Prediction:
     def __repr__(self) -> str:
         lines = [printable(self.title), "", *aligned(self._facts(), indent="  ")]
         for heading, rows in self._tables():
-            lines += ["", heading, *aligned(rows, right=(len(rows[0]) - 2, len(rows[0]) - 1), indent="  ")]
+            lines += ["", heading, *aligned(rows, right=self._numeric_columns(len(rows[0])), indent="  ")]
         for heading, notes in self._notes():
             lines += ["", *noted(heading, notes)]
         return "\n".join(lines)
@@ -159,6 +159,9 @@ class Prediction:
             rows = [[_PART_NAMES.get(p, p), in_binary_units(size), f"{size / total:.1%}"] for p, size in parts if size]
             tables.insert(0, (f"Memory at its peak, {_PHASE_NAMES[self.memory.peak_phase]}", rows))
         return tables
+
+    def _numeric_columns(self, count: int) -> range:
+        return range(count - 2, count)
 
     def _layer_rows(self) -> list[list[str]]:
         shown, rest = list(self.layers[:_LAYERS_SHOWN]), self.layers[_LAYERS_SHOWN:]

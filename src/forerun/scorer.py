@@ -56,14 +56,15 @@ class Scorer:
         source, parsed = question_of(model, inputs, self._settings | settings)
         case = Asker(source, self._place, self._panel).case(parsed)
         case.require_kernels()
-        return Captured(source.name, case.graph.step.parameters, case.launches.flops, case)
+        return Captured(source.name, case.graph.step.parameters, case.flops, case)
 
     def score(self, models: Iterable[Any]) -> list[Cost]:
         """For each model, in order. Each is `Captured`, or else a MODEL that needs no `inputs`."""
         if isinstance(models, str | Captured) or hasattr(models, "forward") or not isinstance(models, Iterable):
             raise ForerunError("score takes a list of models. Put the one model in a list.")
         cases = [self._case_of(model) for model in models]
-        return self._panel.latency.latencies(cases) if self._cost == LATENCY else list(map(self._other_cost, cases))
+        is_timed = self._cost == LATENCY and self._device.kind != "fpga"
+        return self._panel.latency.latencies(cases) if is_timed else list(map(self._other_cost, cases))
 
     def _case_of(self, model: Any) -> Case:
         case = (model if isinstance(model, Captured) else self.capture(model))._case

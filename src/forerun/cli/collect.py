@@ -23,7 +23,7 @@ def collect(
     campaign: Annotated[str, typer.Argument(help="A TOML file, or the name of a shipped one, like gemm.")],
     out: Annotated[Path | None, option("DATASET", "The folder that the rows go to.")] = None,
     device: Annotated[
-        str | None, option("cpu|cuda|auto", "Default: the campaign's, else a GPU if there is one.")
+        str | None, option("cpu|cuda|auto|FPGA", "Default: the campaign's, else a GPU if there is one.")
     ] = None,
     budget: Annotated[float | None, option("SECONDS", "Stop after this long. Default: the campaign's.")] = None,
     threads: Annotated[int | None, option("N", "CPU threads. Default: one for each physical core.")] = None,

@@ -24,7 +24,12 @@ _EXAMPLES_SHOWN = 3
 
 @app.command("import")
 def import_(
-    source: Annotated[str, typer.Argument(help="A public source from `forerun data list`, or your own table.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A public source from `forerun data list`, your own table, or a folder of hls4ml projects."
+        ),
+    ],
     origin: Annotated[
         str | None, typer.Option("--from", metavar="DIR|URL", help="A clone or a mirror. Default: download it.")
     ] = None,
@@ -33,19 +38,21 @@ def import_(
     kind: Annotated[str | None, option("cpu|gpu", KIND_HELP)] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Import a public source or a table. Running it again adds only the rows that are missing."""
+    """Import a public source, a table or hls4ml projects. Running it again adds only the missing rows."""
     from forerun.data.dataset import Dataset
     from forerun.data.importers import import_source
     from forerun.data.sources import public_sources
     from forerun.data.summary import summarise
 
     name, notes = Path(source).stem, list[str]()
-    is_table = source not in public_sources() and (name != source or Path(source).is_file())
-    if (origin and is_table) or ((device or kind) and not is_table):
+    is_folder = source not in public_sources() and Path(source).is_dir()
+    is_table = source not in public_sources() and not is_folder and (name != source or Path(source).is_file())
+    name = Path(source).resolve().name if is_folder else name
+    if (origin and (is_table or is_folder)) or ((device or kind) and not is_table):
         raise ForerunError(
             "--from goes with a public source, and --device or --kind with a table. Leave out the other."
         )
-    if is_table and not out and (name in public_sources() or not name.strip(".")):
+    if (is_table or is_folder) and not out and (name in public_sources() or not name.strip(".")):
         raise ForerunError(f"The name {name!r} is taken. Choose a folder with --out.")
     dataset = Dataset(out) if out else Dataset.named(name)
     with progress_shown(f"Reading {source}") as progress, redirect_stdout(sys.stderr):
@@ -53,6 +60,10 @@ def import_(
             from forerun._tables import import_file
 
             added, notes = import_file(source, device, kind, dataset, progress)
+        elif is_folder:
+            from forerun.data.importers.projects import import_projects
+
+            added = import_projects(Path(source).resolve(), dataset, progress)
         else:
             added = import_source(source, origin, dataset, progress)
     summary = summarise(dataset)
@@ -136,7 +147,7 @@ def _describe(summary: "Summary") -> list[str]:
         lines += ["", "Kept, but not used for training or scoring"]
     for reason in summary.set_aside:
         lines.append(f"  {reason.rows:,} {reason.name}: {reason.meaning}")
-        shown = [f"      {model}{f': {note}' if note else ''}" for model, note in reason.models.items()]
+        shown = [f"      {model[:80]}{f': {note}' if note else ''}" for model, note in reason.models.items()]
         lines += [printable(line[:160]) for line in shown[:_EXAMPLES_SHOWN]]
         if len(shown) > _EXAMPLES_SHOWN:
             lines.append(f"      and {len(shown) - _EXAMPLES_SHOWN:,} more models (--json lists them)")

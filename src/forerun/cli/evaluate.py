@@ -222,6 +222,22 @@ def pin(folder: Annotated[Path, typer.Argument(help="It holds the task.toml of a
     print(f"Pinned the rows of {task.name}: {counts}. The test rows are in {len(set(task.test.group)):,} groups.")
 
 
+@app.command("wa-hls4ml")
+def wa_hls4ml(
+    predictor: Annotated[str, option("DIR", "One that learned Vivado's counts.")],
+    out: Annotated[Path, option("DIR", "Where the two files go.")],
+    dataset: Annotated[str, option("NAME|DIR", "Default: wa-hls4ml.")] = "wa-hls4ml",
+) -> None:
+    """Write the files of a submission to the wa-hls4ml benchmark."""
+    from forerun.data.dataset import Dataset
+    from forerun.eval.wa_submission import write_submission
+    from forerun.models.storage import load_predictor
+
+    with progress_shown("Predicting") as progress:
+        written = write_submission(load_predictor(predictor), Dataset.find(dataset), out, progress)
+    print_lines(printable(f"Wrote {count:,} rows to {path}.") for path, count in written.items())
+
+
 def _require_folder(entries: Path) -> None:
     if entries != _LOCAL and not entries.is_dir():
         raise ForerunError(f"{entries} is not a folder. Give --entries the one that `eval submit` wrote to.")

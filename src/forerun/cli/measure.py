@@ -14,7 +14,7 @@ from forerun.cli.options import MODEL_HELP, PredictorOption, option, with_settin
 @with_settings
 def measure(
     model: Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)],
-    device: Annotated[str, option("cpu|cuda[:N]", "Where on this machine to run.")],
+    device: Annotated[str, option("cpu|cuda[:N]|FPGA", "Where on this machine to run, or what to synthesise for.")],
     threads: Annotated[int | None, option("N", "CPU threads. Default: one for each physical core.")] = None,
     cache: Annotated[str, option("warm|cold", "Cold overwrites the last-level cache before each sample.")] = "warm",
     min_time: Annotated[float, option("SECONDS", "The least time to sample for. Default: 1.")] = 1.0,

@@ -6,7 +6,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-MODEL_HELP = "timm:NAME, torchvision:NAME, hf:REPO, a config.json or its folder, FILE.py:CALLABLE, or a saved graph."
+MODEL_HELP = (
+    "timm:NAME, torchvision:NAME, hf:REPO, a config.json or its folder, FILE.py:CALLABLE, an ONNX or Keras file, "
+    "an hls4ml configuration, or a saved graph."
+)
 DEVICE_HELP = "A name from `forerun devices`, cpu, cuda or a TOML file."
 KIND_HELP = "Of a table's devices that have no data sheet."
 TABLE_DEVICE_HELP = "The device of a table's rows that name none."
@@ -24,8 +27,12 @@ _VALUES = {
     "input": (list[str], "3x224x224[:DTYPE]", "One sample's shape; repeatable."),
     "seq": (int, "N", "Tokens a sequence, for Hugging Face models. Default: 512."),
     "mode": (str, "infer|train", "Default: infer."),
-    "precision": (str, "TYPE", "fp32, tf32, fp16, bf16, amp-fp16 or amp-bf16. Default: the model's own."),
-    "runtime": (str, "eager|compiled", "Default: eager."),
+    "precision": (
+        str,
+        "TYPE",
+        "fp32, tf32, fp16, bf16, amp-fp16 or amp-bf16; on FPGAs, fixed<8,3>. Default: the model's own.",
+    ),
+    "runtime": (str, "NAME", "eager (default) or compiled; on FPGAs, yosys (default), hls4ml or vivado."),
     "optimizer": (str, "adamw|adam|sgd", "Default: adamw."),
     "attention": (str, "sdpa|eager", "Default: sdpa, the fused kernels."),
     "stack": (str, "torch-X.Y", "Default: this machine's for cpu and cuda, else the newest measured."),
@@ -33,6 +40,9 @@ _VALUES = {
     "lora_targets": (str, "NAME,NAME", "The layers to adapt, or all-linear. Default: PEFT's choice."),
     "sharding": (str, "ddp|fsdp", "Train on several GPUs. The batch and the costs are each GPU's."),
     "devices": (int, "N", "How many GPUs, with --sharding."),
+    "reuse": (int, "N", "On FPGAs: how often each multiplier is used for one result. Default: 1."),
+    "strategy": (str, "latency|resource", "For hls4ml. Default: resource if --reuse is over 1."),
+    "io": (str, "parallel|stream", "On FPGAs: a whole sample at once, or a pixel at a time."),
 }
 _FLAGS = {
     "channels_last": "Use the NHWC layout.",

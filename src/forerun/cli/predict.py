@@ -27,6 +27,15 @@ _HEADER = [
     "Fit",
     "Notes",
 ]
+_DESIGN_COSTS = {
+    "LUT": "lut",
+    "FF": "ff",
+    "DSP": "dsp",
+    "BRAM": "bram",
+    "Cycles": "cycles",
+    "Interval": "interval_cycles",
+}
+_DESIGN_HEADER = ["Model", "Device", "Runtime", "Precision", "Reuse", *_DESIGN_COSTS, "Fit", "Notes"]
 
 
 @with_settings
@@ -39,7 +48,7 @@ def predict(
     as_json: JsonFlag = False,
     **settings: Any,
 ) -> None:
-    """Predict a model's latency and memory on a device."""
+    """Predict a model's latency and memory on a GPU or CPU, or its resources and cycles on an FPGA."""
     if (model is None) == (table is None):
         raise ForerunError("Give either a MODEL or --table FILE, like: forerun predict timm:resnet50 --device rtx4090")
     if table is not None:
@@ -47,8 +56,6 @@ def predict(
             raise ForerunError("--plot draws one question. Leave out --plot or --table.")
         _predict_table(table, settings | {"device": device}, predictor, as_json)
         return
-    if device is None:
-        raise ForerunError("No device was given. Add --device, like --device rtx4090; `forerun devices` lists them.")
     from forerun import api
     from forerun.plot import checked_path
 
@@ -66,9 +73,10 @@ def predict(
 
 def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, as_json: bool) -> None:
     from forerun import api
+    from forerun.design_prediction import DesignPrediction
 
     results, failed = sys.stdout, False
-    rows = [_HEADER]
+    rows, designs = [_HEADER], [_DESIGN_HEADER]
     notes: dict[str, int] = {}
     with progress_shown("Predicting") as progress, redirect_stdout(sys.stderr):
         for answer in api.predict_table(path, defaults, predictor, progress):
@@ -77,10 +85,15 @@ def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, a
                 print_json({"error": str(answer)} if isinstance(answer, ForerunError) else answer.to_dict(), results)
                 continue
             cells, said = (["failed", *[""] * 9], [str(answer)]) if isinstance(answer, ForerunError) else _row(answer)
-            rows.append([*cells, " ".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in said)])
+            marks = " ".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in said)
+            if isinstance(answer, DesignPrediction):
+                designs.append([*_design_row(answer), marks])
+            else:
+                rows.append([*cells, marks])
     if not as_json:
         footnotes = [f"[{number}] {printable(note)}" for note, number in notes.items()]
-        print_lines([*aligned(rows, right=(3, 5, 6, 8)), *([""] if notes else []), *footnotes])
+        parts = [aligned(rows, (3, 5, 6, 8)) * (len(rows) > 1), aligned(designs, range(4, 11)) * (len(designs) > 1)]
+        print_lines([line for part in (*parts, footnotes) if part for line in ("", *part)][1:])
     if failed:
         raise typer.Exit(1)
 
@@ -97,3 +110,9 @@ def _row(answer: "Prediction") -> tuple[list[str], list[str]]:
         ]
     memory = in_binary_units(answer.costs["memory_bytes"].value) if "memory_bytes" in answer.costs else ""
     return [*question, *times, memory, answer.verdict or ""], list(answer.warnings)
+
+
+def _design_row(answer: "Prediction") -> list[str]:
+    settings = [str(answer.settings[name] or "") for name in ("runtime", "precision", "reuse")]
+    figures = [f"{answer.costs[name].value:,}" if name in answer.costs else "" for name in _DESIGN_COSTS.values()]
+    return [answer.workload.name, answer.device, *settings, *figures, answer.verdict or ""]

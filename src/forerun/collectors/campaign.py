@@ -10,6 +10,7 @@ from typing import Any
 
 from forerun._paths import content
 from forerun._toml import read_toml_text
+from forerun.collectors.stations import OWN_DEVICES, is_fpga
 from forerun.collectors.timing import Method
 from forerun.errors import ForerunError, did_you_mean, one_of
 from forerun.workloads.frontends import builtin
@@ -29,6 +30,8 @@ _NUMBERS = {  # whole numbers have whole limits
     "min_time_s": (0.0, 3600.0),
     "max_time_s": (0.0, 3600.0),
     "energy_s": (0.0, 3600.0),
+    "tool_cpu_s": (1, 10**7),
+    "tool_memory_gib": (0.01, 1e5),
     "samples": (1, MAX_SAMPLES),
     "max_gflops": (1e-6, 1e9),
     "max_tensor_mb": (1e-3, 1e7),
@@ -61,7 +64,7 @@ class Section:
     parameters: Mapping[str, Choices] = field(default_factory=dict)
     shapes_from: tuple[str, ...] = ()
     samples: int | None = None
-    device: str | None = None  # the only kind that it runs on
+    device: str | None = None  # the only kind, or the only FPGA, that it runs on
     max_gflops: float | None = None
     max_tensor_mb: float | None = None
 
@@ -75,10 +78,16 @@ class Campaign:
     seed: int = 0
     threads: int | None = None
     budget_s: float | None = None
-    timeout_s: float = 120
+    timeout_s: float | None = None
     memory_gib: float | None = None
     max_written_mb: float | None = None
     repeat_share: float = 0.05
+
+    @property
+    def job_timeout_s(self) -> float:
+        """Synthesis is limited by its tools' processor time, which does not depend on the machine's load."""
+        usual_s = 4 * max(section.method.tool_cpu_s for section in self.jobs) if is_fpga(self.device) else 120
+        return self.timeout_s or usual_s
 
 
 def read_campaign(name_or_file: str) -> Campaign:
@@ -208,12 +217,12 @@ def check_value(key: str, value: Any) -> None:
         if type(value) not in (int, type(low)) or not low <= value <= high:
             kind = "a whole number" if type(low) is int else "a number"
             raise ForerunError(f"{key} is {value!r}. Give {kind} from {low:,.10g} to {high:,.10g}.")
-    elif key == "profile":
+    elif key in ("profile", "route"):
         if not isinstance(value, bool):
-            raise ForerunError(f"profile is {value!r}. Write true or false, without quotes.")
-    elif choices := {"cache": ("warm", "cold"), "device": ("auto", "cpu", "cuda")}.get(key):
-        if value not in choices:
-            raise ForerunError(f"{key} is {value!r}. Choose {one_of(choices)}.")
+            raise ForerunError(f"{key} is {value!r}. Write true or false, without quotes.")
+    elif choices := {"cache": ("warm", "cold"), "device": OWN_DEVICES}.get(key):
+        if value not in choices and not (key == "device" and isinstance(value, str) and is_fpga(value)):
+            raise ForerunError(f"{key} is {value!r}. Choose {one_of(choices)}{', or an FPGA' * (key == 'device')}.")
     elif not isinstance(value, str) or not value.strip():
         raise ForerunError(f"{key} is {value!r}. Give text in quotes.")
 

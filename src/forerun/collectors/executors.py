@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from forerun.collectors.campaign import Campaign
 from forerun.collectors.jobs import Job, Outcome
-from forerun.collectors.machine import Machine
+from forerun.collectors.stations import station_named
 from forerun.collectors.worker import Worker
 from forerun.errors import ForerunError
 
 
 class Executor(Protocol):
-    kind: str  # of the devices: "cpu" or "cuda"
+    kind: str  # of the devices: "cpu", "cuda" or an FPGA
 
     def machines(self) -> list[dict[str, Any]]:
         """The record of each machine that will take jobs."""
@@ -25,9 +25,9 @@ class Executor(Protocol):
 
 class LocalExecutor:
     def __init__(self, campaign: Campaign) -> None:
-        self.kind = Machine.named(campaign.device, campaign.threads).kind
+        self.kind = station_named(campaign.device, campaign.threads).kind
         self._worker = Worker(self.kind, campaign.threads, campaign.memory_gib)
-        self._timeout_s = campaign.timeout_s
+        self._timeout_s = campaign.job_timeout_s
 
     def machines(self) -> list[dict[str, Any]]:
         return [self._worker.machine()]

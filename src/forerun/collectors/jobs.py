@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from forerun.collectors.machine import Machine
-from forerun.collectors.timing import Method, Reading, noise
+from forerun.collectors.stations import Station
+from forerun.collectors.timing import Method, Reading, TooSlowError
 from forerun.data.measurement import Measurement, Status
 from forerun.errors import ForerunError
 from forerun.workloads.frontends import Source, source_of
@@ -43,13 +43,19 @@ def failure(job: Job, machine: dict[str, Any], status: Status, note: str) -> Out
     return Outcome(replace(_row(job, machine), status=status, note=note[-_MAX_NOTE_LENGTH:]), machine)
 
 
+def with_stack(settings: Settings, machine: dict[str, Any]) -> Settings:
+    """A toolchain has one for each runtime."""
+    stacks = machine.get("stacks")
+    return replace(settings, stack=stacks.get(settings.runtime, stacks["yosys"]) if stacks else machine["stack"])
+
+
 def _row(job: Job, machine: dict[str, Any]) -> Measurement:
     return Measurement(
         source=job.campaign,
         run="/".join(filter(None, (machine["id"], job.id, job.attempt))),
         model=job.model,
         device=machine["device"]["name"],
-        settings=replace(job.settings, stack=machine["stack"]),
+        settings=with_stack(job.settings, machine),
         method="",
         job=job.id,
         machine=machine["id"],
@@ -64,19 +70,13 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
-def read(source: Source, settings: Settings, method: Method, machine: Machine) -> Reading:
-    reading = machine.meter.read(source.running(settings, machine.meter.torch_device), method)
-    reading.details |= {"cache": method.cache, "noise": round(noise(reading.samples_ms), 4)}
-    return reading
-
-
-def read_or_explain(source: Source, settings: Settings, method: Method, machine: Machine) -> Reading:
+def read_or_explain(source: Source, settings: Settings, method: Method, machine: Station) -> Reading:
     from forerun.workloads.pytorch.layers import first_line, users_line
 
     try:
-        return read(source, settings, method, machine)
+        return machine.read(source, settings, method)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) and machine.device.kind != "fpga":
             raise ForerunError(f"{source.name} ran out of memory on {machine.device.name}. Lower --batch.") from error
         if isinstance(error, ForerunError):
             raise
@@ -86,21 +86,26 @@ def read_or_explain(source: Source, settings: Settings, method: Method, machine:
         ) from error
 
 
-def run(job: Job, machine: Machine) -> Outcome:
+def run(job: Job, machine: Station) -> Outcome:
     """Never raises for the job's own faults: a failure is a row."""
     row, graph, device = _row(job, machine.record), None, machine.device
     try:
         source = source_of(job.model)
         source.require_known()
-        row = replace(row, group=source.family())
-        captured = source.capture(job.settings, Target.of(device.kind, device.capability, machine.stack))
+        is_design = device.kind == "fpga"
+        settings = job.settings.suited(device.kind, device.name, source.choices().runtime if is_design else None)
+        row = replace(row, group=source.family(), settings=with_stack(settings, machine.record))
+        captured = source.capture(settings, Target.of(device.kind, device.capability, str(row.settings.stack)))
         device.require_precision(captured.step.precision)
-        row = replace(row, settings=replace(row.settings, batch=captured.step.batch, precision=captured.step.precision))
-        if not source.is_kernel:  # its name rebuilds it, and there are too many for a file each
+        if not is_design:  # there a precision would take the place of each layer's own
+            step = captured.step
+            row = replace(row, settings=replace(row.settings, batch=step.batch, precision=step.precision))
+        if source.needs_stored_graph:
             graph, row = captured, replace(row, graph_hash=captured.content_hash)
-        reading = read(source, job.settings, job.method, machine)
+        reading = machine.read(source, settings, job.method)
     except Exception as error:
-        status = Status.OUT_OF_MEMORY if is_out_of_memory(error) else Status.FAILED
+        status = Status.TIMED_OUT if isinstance(error, TooSlowError) else Status.FAILED
+        status = Status.OUT_OF_MEMORY if is_out_of_memory(error) else status
         note = str(error) if isinstance(error, ForerunError) else f"{type(error).__name__}: {error}"
         return Outcome(replace(row, status=status, note=note[:_MAX_NOTE_LENGTH]), machine.record, graph)
     row = replace(

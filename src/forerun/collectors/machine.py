@@ -4,7 +4,7 @@ import json
 import platform
 import re
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ import psutil
 from forerun._paths import home, write_atomically
 from forerun._version import __version__
 from forerun.collectors import host
+from forerun.collectors.timing import Method, Reading, noise
 from forerun.data.ids import short_digest
 from forerun.devices import Device, find_device
 from forerun.errors import ForerunError
@@ -24,6 +25,7 @@ from forerun.workloads.settings import Settings
 if TYPE_CHECKING:
     from forerun.collectors.cuda import Cuda
     from forerun.collectors.probes import Meter
+    from forerun.workloads.frontends import Source
 
 # Stand-ins where the system does not say. They shape the prior a little; the probed rates carry the answer.
 _USUAL_CLOCK_MHZ, _USUAL_L2_MIB = 3000, 1
@@ -42,7 +44,8 @@ class Machine:
         """`auto` is the GPU if there is one, and otherwise the CPU."""
         if not (match := re.fullmatch(r"(cpu|auto)|(cuda)(?::(\d{1,3}))?", str(name).strip().lower())):
             raise ForerunError(
-                f"Cannot run on {name!r}: only on this machine's cpu or cuda. For others, use `forerun predict`."
+                f"Cannot run on {name!r}: only on this machine's cpu or cuda, or by synthesis for an FPGA. "
+                "For others, use `forerun predict`."
             )
         kind, index, cores = match[1] or match[2], int(match[3] or 0), host.usable_cores()
         if kind == "auto":
@@ -67,6 +70,14 @@ class Machine:
         from forerun.collectors.gpu import GpuMeter
 
         return GpuMeter(self._cuda) if self.kind == "cuda" else CpuMeter(self.threads)
+
+    def prepared(self) -> AbstractContextManager[Any]:
+        return self.meter.prepared()
+
+    def read(self, source: "Source", settings: Settings, method: Method) -> Reading:
+        reading = self.meter.read(source.running(settings, self.meter.torch_device), method)
+        reading.details |= {"cache": method.cache, "noise": round(noise(reading.samples_ms), 4)}
+        return reading
 
     @cached_property
     def _cuda(self) -> "Cuda":

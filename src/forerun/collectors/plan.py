@@ -11,6 +11,8 @@ from typing import Any
 from forerun.collectors.campaign import MAX_SAMPLES, Campaign, Choices, Range, Section
 from forerun.collectors.jobs import Job
 from forerun.collectors.real_shapes import kernels_of
+from forerun.collectors.stations import is_fpga
+from forerun.devices import find_device
 from forerun.errors import ForerunError
 from forerun.workloads.frontends import builtin, source_of
 from forerun.workloads.frontends.kernels import size_of
@@ -23,12 +25,12 @@ _REPEAT_AFTER_JOBS = 50  # so that a repeat sees the machine at another time, an
 
 class Plan:
     def __init__(self, campaign: Campaign, kind: str) -> None:
-        """`kind` is "cpu" or "cuda". Every model's name is checked here."""
-        self._campaign = campaign
+        """`kind` is "cpu", "cuda" or an FPGA. Every model's name is checked here."""
+        self._campaign, self._is_timed = campaign, not is_fpga(kind)
         self.warnings: list[str] = []
         self._sections = []
         for number, section in enumerate(campaign.jobs):
-            if section.device in (None, "auto", kind):
+            if section.device in (None, "auto") or _resolved(section.device) == _resolved(kind):
                 try:
                     section = self._runnable(section)
                     if section.model and next(self._jobs_of(number, section), None) is None:
@@ -39,7 +41,7 @@ class Plan:
 
     def __iter__(self) -> Iterator[Job]:
         repeats: list[Job] = []
-        share = self._campaign.repeat_share
+        share = self._campaign.repeat_share * self._is_timed  # synthesis gives the same counts every time
         firsts = (job for number, section in self._sections for job in self._jobs_of(number, section))
         for count, job in enumerate(firsts, 1):
             yield job
@@ -74,13 +76,20 @@ class Plan:
                 parameters = builtin.checked(model, {**real, **parameters})
                 if model.startswith("kernel:") and not _is_within_limits(section, model, parameters, parsed):
                     continue
-                model = builtin.name_of(model, parameters)
+                try:
+                    model = builtin.name_of(model, parameters)
+                except builtin.NoSuchNetworkError:
+                    continue
             job = Job(self._campaign.name, model, parsed, section.method)
             if (key := int(job.id[:15], 16)) not in seen:
                 seen.add(key)
                 yield job
                 if len(seen) == section.samples:
                     return
+
+
+def _resolved(device: str) -> str:
+    return find_device(device).name if is_fpga(device) else device
 
 
 def _known(model: str) -> str:

@@ -1,4 +1,4 @@
-"""Spreads jobs over a running Ray cluster. Each GPU, or for CPU timing each whole node, has one `Worker`."""
+"""Spreads jobs over a running Ray cluster. A `Worker` has a GPU, for CPU timing a node, or for synthesis a core."""
 
 import logging
 import os
@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from forerun.collectors.campaign import Campaign
 from forerun.collectors.jobs import Job, Outcome, failure
+from forerun.collectors.stations import is_fpga
 from forerun.collectors.worker import Worker
 from forerun.data.measurement import Status
 from forerun.errors import ForerunError
@@ -38,6 +39,8 @@ def slots_of(nodes: list[dict[str, Any]], device: str) -> tuple[str, list[_Slot]
     """The kind of device, and a slot for each job that can run at once without disturbing another."""
     alive = [(node["NodeID"], node["Resources"]) for node in nodes if node["Alive"]]
     gpus = [_Slot(node, {"num_gpus": 1, "num_cpus": 0}) for node, has in alive for _ in range(int(has.get("GPU", 0)))]
+    if is_fpga(device):  # nothing is timed, and the tools use one core
+        return device, [_Slot(node, {"num_cpus": 1}) for node, has in alive for _ in range(int(has.get("CPU", 0)))]
     if device.startswith("cuda") or (device == "auto" and gpus):
         return "cuda", gpus
     return "cpu", [_Slot(node, {"num_cpus": has["CPU"]}) for node, has in alive if has.get("CPU")]
@@ -100,7 +103,7 @@ class RayExecutor:
         while (left_s := end - time.monotonic()) > 0:
             while idle and (job := retries.popleft() if retries else next(jobs, None)):
                 slot = idle.popleft()
-                running[slot.actor.run.remote(job, self._campaign.timeout_s)] = slot, job
+                running[slot.actor.run.remote(job, self._campaign.job_timeout_s)] = slot, job
             if not running:
                 if not self._slots:
                     raise ForerunError("Every node of the Ray cluster is gone. Finished rows are stored; run it again.")

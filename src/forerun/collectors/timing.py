@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from forerun.errors import ForerunError
+
 Step = Callable[[], Any]
 LONGER = "or sample for longer (--min-time, or min_time_s in a campaign)"
 
@@ -25,6 +27,14 @@ class Method:
     max_time_s: float = 5.0
     energy_s: float = 1.0  # the least window for an energy reading; 0 takes none
     profile: bool = True
+    # For synthesis.
+    tool_cpu_s: int = 7200
+    tool_memory_gib: float = 0  # 0 is most of what is free
+    route: bool = True  # on ECP5, for Fmax
+
+
+class TooSlowError(ForerunError):
+    """A tool passed its limit on processor time."""
 
 
 @dataclass

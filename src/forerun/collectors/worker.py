@@ -21,7 +21,7 @@ import psutil
 
 from forerun.collectors import jobs
 from forerun.collectors.jobs import Job, Outcome
-from forerun.collectors.machine import Machine
+from forerun.collectors.stations import station_named
 from forerun.data.measurement import Status
 from forerun.errors import ForerunError
 
@@ -151,14 +151,14 @@ def _serve(device: str, threads: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     try:
-        machine = Machine.named(device, threads or None)
+        machine = station_named(device, threads or None)
         # Held throughout, so that the threads which PyTorch starts inherit it.
-        with machine.meter.prepared():
+        with machine.prepared():
             reply(machine.record)
             while (job := waiting.get()) is not _GONE:
                 reply(jobs.run(job, machine))
                 # A model's cycles can hold gigabytes. A full search takes longer than most kernels' jobs.
-                gc.collect(1 if job.model.startswith("kernel:") else 2)
+                gc.collect(1 if job.model.startswith(("kernel:", "chain:tiny")) else 2)
     except ForerunError as error:
         reply(error)
 

@@ -9,6 +9,7 @@ from typing import Any
 from forerun._text import printable
 from forerun.data.dataset import CARD_HEADER, Dataset
 from forerun.data.measurement import Measurement
+from forerun.workloads.settings import FPGA_RUNTIMES
 
 _START, _END = "<!-- Forerun rewrites the text from here -->", "<!-- to here. -->"
 
@@ -18,7 +19,7 @@ def noise_floor(dataset: Dataset) -> dict[str, list[float]]:
     repeats = {_question(row): row for row in dataset.stream() if _is_repeat(row) and row.is_usable}
     differences = defaultdict(list)
     for row in dataset.stream():
-        if row.is_usable and not _is_repeat(row) and (again := repeats.get(_question(row))):
+        if "latency_ms" in row.costs and not _is_repeat(row) and (again := repeats.get(_question(row))):
             differences[_kind(row)].append(100 * abs(again.costs["latency_ms"] / row.costs["latency_ms"] - 1))
     return dict(differences)
 
@@ -37,23 +38,22 @@ def write_collected_card(dataset: Dataset) -> None:
 def _describe(dataset: Dataset) -> Iterator[str]:
     counts: Counter[tuple[str, ...]] = Counter()
     machines, methods = set(), set()
-    was_probed = cache(lambda machine_id: "probes" in dataset.machine(machine_id))  # a table's devices were not
-    for row in (row for row in dataset.stream() if row.machine and was_probed(row.machine)):
+    ran_jobs = cache(lambda machine_id: "libraries" in dataset.machine(machine_id))  # a table's devices did not
+    for row in (row for row in dataset.stream() if row.machine and ran_jobs(row.machine)):
         counts[row.source, row.device, _kind(row), row.status.value] += 1
         machines.add(row.machine)
-        methods.add(row.method)
+        methods.add(row.method and f"{'Costs are' if _kind(row) == 'designs' else 'Latency is'} {row.method}.")
     if not counts:
         return
     rows = [[*key, f"{count:,}"] for key, count in sorted(counts.items())]
     yield from _table("Rows", ["Campaign", "Device", "Of", "Status", "Rows"], rows)
     rows = [_machine_cells(dataset.machine(machine_id)) for machine_id in sorted(machines)]
     yield from _table("Machines", ["Id", "Device", "Probed ceilings", "Stack"], rows)
-    yield from ("## Method", "", *(f"- Latency is {printable(method)}." for method in sorted(methods - {""})))
-    yield from (
-        "- Weights and inputs are random, unless a model brings its own.",
-        "- Each step is warmed up, then repeated until its median settles.",
-        "",
-    )
+    yield from ("## Method", "", *(f"- {printable(method)}" for method in sorted(methods - {""})))
+    yield "- Weights and inputs are random, unless a model brings its own."
+    if any(kind != "designs" for _, _, kind, _ in counts):
+        yield "- Each step is warmed up, then repeated until its median settles."
+    yield ""
     rows = [
         [kind, str(len(found)), f"{statistics.mean(found):.1f}%", f"{statistics.median(found):.1f}%"]
         for kind, found in sorted(noise_floor(dataset).items())
@@ -63,7 +63,10 @@ def _describe(dataset: Dataset) -> Iterator[str]:
 
 
 def _machine_cells(machine: dict[str, Any]) -> list[str]:
-    device, probes = machine["device"], machine["probes"]
+    device, probes = machine["device"], machine.get("probes")
+    if probes is None:
+        tools = ", ".join(f"{name} {version}" for name, version in machine["libraries"].items())
+        return [machine["id"], f"{device['label']}, by synthesis on {machine['system']}", "", tools]
     host = f"{machine['threads']} threads" if device["kind"] == "cpu" else f"with {machine['cpu']}"
     rates = ", ".join(f"{name} {rate:g}" for name, rate in probes["peak_tflops"].items())
     versions = machine["libraries"] | {name: machine[name] for name in ("python", "cuda", "cudnn", "driver")}
@@ -83,6 +86,8 @@ def _table(title: str, header: list[str], rows: list[list[str]]) -> Iterator[str
 
 
 def _kind(row: Measurement) -> str:
+    if row.settings.runtime in FPGA_RUNTIMES:
+        return "designs"
     return "kernels" if row.model.startswith("kernel:") else "models"
 
 

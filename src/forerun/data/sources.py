@@ -25,6 +25,7 @@ class PublicSource:
     url: str  # of the repository's root, at the pinned commit
     files: tuple[str, ...]
     caveat: str = ""  # about the licence
+    fetch: str = ""  # the command, for a source too large for `download`
     other_urls: Mapping[str, str] = field(default_factory=dict)  # for files that come from another commit
     configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of its Hugging Face models
 
@@ -34,6 +35,8 @@ class PublicSource:
 
     def download(self, progress: Progress, mirror: str | None = None) -> Path:
         """Fetch the files, and return the folder that holds them in upstream's layout."""
+        if self.fetch:
+            raise ForerunError(f"{self.name} is too large to download here. Run `{self.fetch}`, and add --from DIR.")
         folder = home() / "cache" / "downloads" / self.name
         for done, file in enumerate(self.files):
             progress("Downloading", done, len(self.files))

@@ -143,6 +143,10 @@ class Device:
             other = ", or an FPGA, as in --device xcu250" if is_fixed else ""
             raise ForerunError(f"{self.name} has no {precision}{whose}. Use --precision {one_of(available)}{other}.")
 
+    def require_amd(self) -> None:
+        if self.architecture == "ecp5":
+            raise ForerunError(f"hls4ml has no backend for {self.name}. Use --runtime yosys, or one of AMD's parts.")
+
     def figures(self) -> dict[str, float | str]:
         """Return every figure that the device states, the peaks under their precisions' names."""
         if self.kind == "fpga":

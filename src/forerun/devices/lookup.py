@@ -49,6 +49,12 @@ def find_device(name_or_path: str | os.PathLike[str]) -> Device:
     raise UnknownDeviceError(name)
 
 
+def fpga_of(part: str) -> Device | None:
+    """From a part's name in someone's file, which is never taken for a path."""
+    device = _by_name(part.strip()[:100])
+    return device if device and device.kind == "fpga" else None
+
+
 def catalogue() -> tuple[Device, ...]:
     """Return every shipped device, sorted by name."""
     return tuple(map(_load, _files()))

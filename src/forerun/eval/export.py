@@ -93,6 +93,9 @@ def _settings(row: Measurement, names: list[str]) -> Iterator[Any]:
 def _described(folder: Path, row: Measurement, case: Case) -> tuple[str, list[Any]]:
     if not (folder / (name := f"graphs/{case.graph.content_hash}{SUFFIX}")).exists():
         (folder / name).write_bytes(case.graph.to_bytes())
+    if case.is_design:
+        traffic_bytes = sum(tensor.bytes for tensor in case.graph.tensors)
+        return row.sample_id, [case.flops, traffic_bytes, len(case.blocks), case.graph.step.parameters, name]
     launches = case.launches
     traffic_bytes = case.kernel_table.quantities[launches.kernel_of, QUANTITIES.index("bytes")].sum()
     return row.sample_id, [

@@ -73,6 +73,11 @@ class Card:
     valid_range: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of the rows' sizes and costs
     metrics: Mapping[str, Any] = field(default_factory=dict)  # on the test split, by cost and then by family
 
+    @property
+    def kind(self) -> str:
+        """Of its first device. FPGAs never share a predictor with other kinds."""
+        return self.devices[self.regimes[0].device].kind
+
     def about(self, cost: str) -> "Card":
         """The card as if that cost were its only one."""
         if not self.other_costs:
@@ -83,6 +88,8 @@ class Card:
 
     def has_seen(self, device: Device) -> bool:
         """A user's file may reuse a catalogue name, so the figures have to match too."""
+        if device.kind == "fpga":
+            return any(seen.architecture == device.architecture for seen in self.devices.values())
         seen = self.devices.get(device.name)
         return (
             seen is not None and seen.figures() == replace(self.as_trained(device), launch_us=seen.launch_us).figures()
@@ -91,6 +98,11 @@ class Card:
     def as_trained(self, device: Device) -> Device:
         """A probe of a shared machine is noisy. If this is a machine that was trained on, its known figures serve."""
         seen = self.devices.get(device.name)
+        if device.kind == "fpga":  # a design takes the same of any chip of one architecture
+            alike = (
+                each for each in (seen, *self.devices.values()) if each and each.architecture == device.architecture
+            )
+            return next(alike, device)
         if seen is None or not (seen.probed and device.probed) or _design(seen) != _design(device):
             return device
         rates = ((seen.peak_tflops["fp32"], device.peak_tflops["fp32"]), (seen.bandwidth_gb_s, device.bandwidth_gb_s))
@@ -98,7 +110,8 @@ class Card:
         return seen if agree and seen.peak_tflops.keys() == device.peak_tflops.keys() else device
 
     def stacks_measured_on(self, device: Device) -> list[str]:
-        return [regime.stack for regime in self.regimes if regime.device == device.name] * self.has_seen(device)
+        name = self.as_trained(device).name
+        return [regime.stack for regime in self.regimes if regime.device == name] * self.has_seen(device)
 
     def stacks_of_kind(self, kind: str) -> list[str]:
         """All stacks, if no device of this kind was measured."""

@@ -7,12 +7,14 @@ from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models.dataflow import edges_of
 from forerun.models.features import KernelTable, tabulate
+from forerun.models.fpga.table import style_of
 from forerun.models.kernels import Schedule, schedule
 from forerun.models.memory.platform import cublas_workspace_bytes, usual_context_bytes
 from forerun.models.memory.replay import replay
 from forerun.models.memory.sharding import shared_out
 from forerun.models.memory.trace import Trace, kernel_requests, storage_requests
 from forerun.models.problem import Problem
+from forerun.workloads.circuit.summary import Summary, summaries_of
 from forerun.workloads.graph import Graph
 from forerun.workloads.settings import Settings
 
@@ -36,7 +38,24 @@ class Case:
     @property
     def regime(self) -> tuple[str, str, str, str, str]:
         """As in `Regime`."""
-        return self.device.name, self.stack, self.graph.step.mode, self.settings.runtime, self.graph.step.precision
+        precision = style_of(self.blocks) if self.is_design else self.graph.step.precision
+        return self.device.name, self.stack, self.graph.step.mode, self.settings.runtime, precision
+
+    @property
+    def is_design(self) -> bool:
+        return self.device.kind == "fpga"
+
+    @cached_property
+    def blocks(self) -> tuple[Summary, ...]:
+        return summaries_of(self.graph)
+
+    @property
+    def flops(self) -> int:
+        return sum(block.flops for block in self.blocks) if self.is_design else self.launches.flops
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.blocks if self.is_design else self.launches.kernels)
 
     @cached_property
     def uses_cudnn(self) -> bool:
@@ -51,7 +70,7 @@ class Case:
         return self._scheduled()[1]
 
     def require_kernels(self) -> None:
-        if not self.launches.kernels:
+        if self.is_empty:
             raise ForerunError("The model runs no operator on these inputs. Check that forward uses them.")
 
     def _scheduled(self) -> tuple[Schedule, KernelTable]:
@@ -62,6 +81,8 @@ class Case:
 
     def problem(self, device: Device, with_edges: bool = False, with_memory: bool = False) -> Problem:
         """`device` is this case's, as a predictor knows it."""
+        if self.is_design:
+            return Problem.of_design(self.blocks, self.graph.step, device, self.stack)
         problem = Problem.of(self.launches, self.kernel_table, self.graph.step, device, self.stack)
         if with_edges:
             problem = replace(problem, edges=edges_of(self.graph, self.launches))

@@ -17,11 +17,13 @@ _POWER_SHARE = 0.7  # of the limit
 
 def floor_of(cost: str) -> float:
     """Added before a ratio is taken, since a count or a share can be zero."""
-    return 1.0 if cost in WHOLE_COSTS else 1e-3 if cost in SHARES or cost == "bram" else 1e-9
+    return 1.0 if cost in WHOLE_COSTS or cost == "bram" else 1e-3 if cost in SHARES else 1e-9
 
 
 def prior_total(problem: Problem, cost: str) -> float:
     """For the whole step. Where physics gives only a proportion, a device's scale supplies the unit."""
+    if problem.is_design:
+        return float(problem.amounts(cost).sum()) + floor_of(cost)
     if cost in MEMORY_COSTS:
         return max(1.0, problem.replayed_bytes[MEMORY_COSTS.index(cost)])
     kernel_s = kernel_time(problem.roofline_s)

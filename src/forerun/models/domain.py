@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models.features import FAMILIES
-from forerun.models.network import FEATURES, kernel_time
+from forerun.models.network import kernel_time
 from forerun.models.problem import Problem
+from forerun.models.vocabulary import Vocabulary, vocabulary_of
 
 # Only sums are measured, so a row says next to nothing about a kernel with a smaller share of its time.
 _TELLING_SHARE = 0.003
 _HALF_TRUST_AT = 2.0  # features are mostly powers of two: a kernel four times beyond the range
 _LEAST_SPREAD = 0.4
-_KINDS = ("gpu", "cpu")
 
 
 @dataclass(frozen=True)
@@ -27,16 +26,16 @@ class Domain:
     spread: NDArray[np.float32]
 
     @classmethod
-    def of(cls, problems: Iterable[Problem]) -> "Domain":
-        low, high = np.full((2, len(_KINDS), len(FAMILIES), len(FEATURES)), np.nan, np.float32)
-        count, sums, squares = 0, np.zeros(len(FEATURES)), np.zeros(len(FEATURES))
+    def of(cls, problems: Iterable[Problem], names: Vocabulary) -> "Domain":
+        low, high = np.full((2, *map(len, names)), np.nan, np.float32)
+        count, sums, squares = 0, np.zeros(len(names.features)), np.zeros(len(names.features))
         for problem in problems:
             shares = problem.shares(kernel_time(problem.roofline_s))
             telling = shares >= min(_TELLING_SHARE, shares.max())
             features, family, kind = (
                 problem.features[telling],
                 problem.family[telling],
-                _KINDS.index(problem.device.kind),
+                names.kinds.index(problem.device.kind),
             )
             if not (features.clip(low[kind, family], high[kind, family]) == features).all():  # it seldom grows
                 np.fmin.at(low[kind], family, features)
@@ -49,13 +48,13 @@ class Domain:
 
     def inputs(self, problem: Problem) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The network's inputs for the nearest known kernels, and how far each is to be trusted, from 0 to 1."""
-        kind = _KINDS.index(problem.device.kind)
+        kind, families = vocabulary_of(problem.device.kind).kinds.index(problem.device.kind), self.low.shape[1]
         low, high, is_known = (each[kind].take(problem.family, 0) for each in self._bounds)
         nearest = np.minimum(np.maximum(problem.features, low, out=low), high, out=low)
         distance = np.abs(np.subtract(problem.features, nearest, out=high), out=high).max(1)
-        found = np.zeros((len(nearest), len(FAMILIES) + len(FEATURES)), np.float32)
+        found = np.zeros((len(nearest), families + nearest.shape[1]), np.float32)
         found[np.arange(len(found)), problem.family] = 1
-        np.divide(np.subtract(nearest, self.centre, out=nearest), self.spread, out=found[:, len(FAMILIES) :])
+        np.divide(np.subtract(nearest, self.centre, out=nearest), self.spread, out=found[:, families:])
         return found, is_known / (1 + (distance / _HALF_TRUST_AT) ** 2)
 
     @cached_property

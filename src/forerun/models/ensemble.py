@@ -32,6 +32,7 @@ class Corrected:
     problem: Problem  # with the host's time corrected
     times: KernelTimes
     others: Mapping[str, float]  # the costs besides latency
+    parts: Mapping[str, NDArray[np.float64]]  # of those, by kernel
 
     def value(self, cost: str) -> float:
         return 1e3 * self.problem.total_s(self.times.total_s) if cost == LATENCY else self.others[cost]
@@ -72,8 +73,9 @@ class Ensemble:
             times = KernelTimes(prior_s * factors.pop(LATENCY), terms_s[:, :, 0].mean(0), trust)
         if HOST in factors:
             timed = timed.with_host_factors(factors.pop(HOST))
-        others = {
-            cost: max(0.0, first.totals[cost] * float(first.shares @ found) - floor_of(cost))
-            for cost, found in factors.items()
-        }
-        return Corrected(timed, times, others)
+        others, parts = {}, {}
+        for cost, found in factors.items():
+            amounts, rest = first.amounts(cost)
+            others[cost] = max(0.0, float(amounts @ found) + rest - floor_of(cost))
+            parts[cost] = problem.amounts(cost) if cost in first.exact else amounts * found
+        return Corrected(timed, times, others, parts)

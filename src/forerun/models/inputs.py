@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models.costs import HOST, LATENCY
+from forerun.models.costs import HOST, LATENCY, floor_of
 from forerun.models.domain import Domain
-from forerun.models.features import FAMILIES
-from forerun.models.network import FEATURES, kernel_time, term_vector
-from forerun.models.prior import TERMS
+from forerun.models.network import kernel_time, term_vector
 from forerun.models.problem import Problem
 from forerun.models.scales import Scales
-
-_STEP_FEATURES = ("training", "step_time", "host_share")
-KERNEL_WIDTH = len(FAMILIES) + len(FEATURES)
-WIDTH = KERNEL_WIDTH + len(TERMS) + len(_STEP_FEATURES)  # of `Inputs.features`, without the terms
 
 
 @dataclass(frozen=True)
@@ -31,6 +25,22 @@ class Inputs:
     terms: NDArray[np.float32]  # 1 for the device and for the stack, among those seen in training
     outputs: tuple[str, ...]  # the costs, latency first, and perhaps HOST last
     totals: Mapping[str, float]  # the priors of the costs besides latency
+    exact: tuple[str, ...] = ()  # costs that are left at their priors
+
+    def amounts(self, cost: str) -> tuple[NDArray[np.float64], float]:
+        """The prior of a cost besides latency, with its floor: each kernel's part, and a rest that takes no factor."""
+        total, floor = self.totals[cost], floor_of(cost)
+        if not self.problem.is_design:
+            return self.shares * total, 0.0
+        parts = self.problem.amounts(cost)
+        if cost in self.exact:
+            return 0 * parts, float(parts.sum()) + floor
+        return parts * total / (parts.sum() + floor), floor
+
+    @property
+    def families(self) -> int:
+        """How many of the first features only say which family a kernel is of."""
+        return int(self.domain.low.shape[1])
 
     @property
     def kernel_features(self) -> NDArray[np.float32]:
@@ -80,6 +90,7 @@ class Encoding:
     terms: tuple[str, ...]  # the devices and stacks that have a term of their own
     outputs: tuple[str, ...]
     scales: Scales
+    exact: tuple[str, ...] = ()
 
     @property
     def costs(self) -> tuple[str, ...]:
@@ -88,4 +99,4 @@ class Encoding:
     def inputs(self, problem: Problem, domain: Domain, is_seen: bool) -> Inputs:
         terms = term_vector(self.terms, problem.stack, problem.device.name if is_seen else "")
         totals = {cost: self.scales.total(problem, is_seen, cost) for cost in self.costs if cost != LATENCY}
-        return Inputs(self.scales.timed(problem, is_seen), domain, terms, self.outputs, totals)
+        return Inputs(self.scales.timed(problem, is_seen), domain, terms, self.outputs, totals, self.exact)

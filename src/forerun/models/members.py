@@ -14,12 +14,12 @@ from forerun.models.correctors import log_factors_of
 from forerun.models.costs import HOST, LATENCY
 from forerun.models.domain import Domain
 from forerun.models.ensemble import Ensemble, Member
-from forerun.models.features import FAMILIES
+from forerun.models.fpga import table
 from forerun.models.inputs import Encoding
-from forerun.models.network import FEATURES
 from forerun.models.prior import TERMS
 from forerun.models.problem import Problem
 from forerun.models.scales import Scales
+from forerun.models.vocabulary import vocabulary_of
 from forerun.workloads.graph import Step
 
 _Arrays = Mapping[str, NDArray[Any]]
@@ -44,7 +44,8 @@ def arrays_of(ensemble: Ensemble) -> dict[str, NDArray[Any]]:
 
 def fitted_of(encoding: Encoding) -> dict[str, Any]:
     """For a card."""
-    return {"outputs": list(encoding.outputs), "scales": encoding.scales.factors}
+    exact = {"exact": list(encoding.exact)} if encoding.exact else {}
+    return {"outputs": list(encoding.outputs), "scales": encoding.scales.factors} | exact
 
 
 def ensemble_of(card: Card, arrays: _Arrays) -> Ensemble:
@@ -55,9 +56,10 @@ def ensemble_of(card: Card, arrays: _Arrays) -> Ensemble:
         for place, part in [(int(number), array)] if slash else enumerate(array):
             by_member[place][name or key] = part
     outputs, log_factors = tuple(card.fitted.get("outputs", [LATENCY])), log_factors_of(card.family)
-    if not log_factors or card.features != (*FAMILIES, *FEATURES) or not set(outputs) <= {*COSTS, HOST}:
+    if not log_factors or card.features != vocabulary_of(card.kind).names or not set(outputs) <= {*COSTS, HOST}:
         raise ValueError("the weights do not fit the card")
-    encoding = Encoding(card.terms, outputs, Scales(card.devices, dict(card.fitted.get("scales", {}))))
+    scales = Scales(card.devices, dict(card.fitted.get("scales", {})))
+    encoding = Encoding(card.terms, outputs, scales, tuple(card.fitted.get("exact", ())))
     if set(card.other_costs) != set(encoding.costs[1:]):
         raise ValueError("a cost has no errors on the card")
     ensemble = Ensemble(log_factors, tuple(member_of(by_member[place]) for place in sorted(by_member)), encoding)
@@ -71,7 +73,7 @@ def _trial(card: Card) -> Problem:
     regime, ones = card.regimes[0], np.ones(1)
     return Problem(
         family=np.zeros(1, np.intp),
-        features=np.zeros((1, len(FEATURES)), np.float32),
+        features=np.zeros((1, len(vocabulary_of(card.kind).features)), np.float32),
         roofline_s=np.ones((1, len(TERMS))),
         flops=ones,
         kernel_of=np.zeros(1, np.intp),
@@ -82,4 +84,5 @@ def _trial(card: Card) -> Problem:
         runtime=regime.runtime,
         step=Step(regime.mode, regime.precision, 1, 1, 1, 1),
         replayed_bytes=(1, 1, 1),
+        layer_costs=np.ones((1, len(table.COSTS))),
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models.features import FAMILIES, SHAPE_FEATURES
+from forerun.models.features import SHAPE_FEATURES
 from forerun.models.prior import DEVICE_FEATURES, TERMS
 
 FEATURES = (*SHAPE_FEATURES, *DEVICE_FEATURES)
@@ -23,10 +23,10 @@ assert tuple(LOG_BOUNDS) == TERMS
 _BOUNDS = np.array(list(LOG_BOUNDS.values()), np.float32).T.copy()
 
 
-def weight_shapes(width: int, terms: int, outputs: int) -> dict[str, tuple[int, ...]]:
+def weight_shapes(inputs: int, width: int, terms: int, outputs: int) -> dict[str, tuple[int, ...]]:
     """`terms` counts the devices and stacks that have a term of their own."""
     return {
-        "input": (len(FAMILIES) + len(FEATURES), width),
+        "input": (inputs, width),
         "input_bias": (width,),
         "term_input": (terms, width),
         "hidden": (width, width),

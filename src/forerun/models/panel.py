@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from forerun._text import in_binary_units
 from forerun.devices import Device
+from forerun.errors import ForerunError
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
 from forerun.models.memory.platform import usable_bytes
@@ -14,7 +15,7 @@ from forerun.models.predictor import Cost, Estimate, Predictor
 from forerun.models.storage import load_predictor
 from forerun.models.summed import SummedPredictor
 from forerun.models.utilisation import UtilisationPredictor
-from forerun.workloads.settings import stack_version
+from forerun.workloads.settings import FPGA_RUNTIMES, stack_version
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,30 @@ class Panel:
         devices = (*(each.device for each in self.latency.calibrations), *self.chosen.card.devices.values())
         return next((device for device in devices if device.name.casefold() == name.casefold()), None)
 
-    def default_stack(self, device: Device) -> str:
+    @property
+    def fpga_runtime(self) -> str | None:
+        """That of the chosen predictor, if it is for FPGAs."""
+        return self.chosen.card.regimes[0].runtime if self.chosen.card.kind == "fpga" else None
+
+    def for_designs(self, runtime: str) -> Predictor:
+        """Two tools' figures never stand in one answer, so here one predictor gives all."""
+        if self.fpga_runtime not in (None, runtime):
+            raise ForerunError(
+                f"{self.chosen.card.name} learned {FPGA_RUNTIMES[str(self.fpga_runtime)]}, not those of --runtime "
+                f"{runtime}. Use --runtime {self.fpga_runtime}, or leave out --predictor."
+            )
+        if runtime == "vivado" and not self.fpga_runtime:
+            raise ForerunError(
+                "No shipped predictor has learned Vivado's counts. Use --runtime hls4ml for the HLS estimates, or "
+                "train one on your own projects: see docs/fpga.md."
+            )
+        return self.chosen if self.fpga_runtime else load_predictor(runtime)
+
+    def default_stack(self, device: Device, runtime: str) -> str:
         """The newest that was measured on the device, or else on its kind."""
+        if device.kind == "fpga":
+            card = self.for_designs(runtime).card
+            return max(card.stacks_measured_on(device) or card.stacks_of_kind(device.kind), key=stack_version)
         if calibration := self.latency.calibration_of(device):
             return max((regime.stack for regime in calibration.regimes), key=stack_version)
         members = (self.latency, self.memory, self.utilisation)
@@ -50,10 +73,12 @@ class Panel:
 
     def estimates(self, case: Case) -> list[Estimate]:
         """Where two give the same cost, the later one stands."""
+        if case.is_design:
+            return [self.for_designs(case.settings.runtime).estimate(case)]
         if not case.device.has_data_sheet:  # the others would answer for its placeholder figures
             return [self.chosen.estimate(case)]
         latency, memory, utilisation = (each.estimate(case) for each in (self.latency, self.memory, self.utilisation))
-        if not isinstance(self.chosen, SummedPredictor):
+        if not isinstance(self.chosen, SummedPredictor) or self.fpga_runtime:
             return [memory, utilisation, latency]
         own = latency if self.chosen is self.latency else self.chosen.estimate(case)
         if "memory_bytes" in own.costs:

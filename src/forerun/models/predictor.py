@@ -52,6 +52,24 @@ class MemoryUse:
 
 
 @dataclass(frozen=True)
+class LayerUse:
+    """One layer of an FPGA design, with the normalisation and activation that were joined to it."""
+
+    name: str
+    kind: str
+    reuse: int  # as it was made legal
+    costs: Mapping[str, float]  # over all layers they add up to the design's, before rounding
+
+
+@dataclass(frozen=True)
+class ChipUse:
+    imitates: str  # the tool and the stage
+    bram_kb: int  # the size of what `bram` counts
+    available: Mapping[str, int]
+    layers: tuple[LayerUse, ...]  # in the order that they run
+
+
+@dataclass(frozen=True)
 class Estimate:
     """One predictor's part of an answer."""
 
@@ -61,6 +79,7 @@ class Estimate:
     timing: Timing | None = None
     memory: MemoryUse | None = None
     verdict: Verdict | None = None
+    chip: ChipUse | None = None
 
 
 class Predictor(Protocol):

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from forerun.devices import Device
+from forerun.errors import ForerunError
 from forerun.models import breakdown, members
 from forerun.models.blend import Blend
 from forerun.models.calibration import Adjustable, Calibration
@@ -16,6 +17,7 @@ from forerun.models.case import Case
 from forerun.models.correctors import reads_edges, sees_kernels_alone
 from forerun.models.costs import LATENCY, MEMORY_COSTS, floor_of, within_limits
 from forerun.models.ensemble import Corrected, Ensemble
+from forerun.models.fpga.estimate import design_estimate
 from forerun.models.latency import Clock, unfamiliar_share
 from forerun.models.pooling import pooled
 from forerun.models.predictor import Cost, Estimate, Timing
@@ -48,6 +50,8 @@ class SummedPredictor:
     def corrected(self, case: Case, device: Device) -> Corrected:
         """`device` is the case's, as this predictor knows it."""
         case.require_kernels()
+        if case.is_design != (self.card.kind == "fpga"):
+            raise ForerunError(f"{self.card.name} has learned nothing that applies to {device.name}. Choose another.")
         problem = case.problem(device, reads_edges(self.card.family), not set(self.costs).isdisjoint(MEMORY_COSTS))
         return self.ensemble.corrected(problem, self.card.has_seen(device))
 
@@ -72,6 +76,9 @@ class SummedPredictor:
         return calibration if is_its_stack or stack not in self.card.stacks_measured_on(device) else None
 
     def estimate(self, case: Case) -> Estimate:
+        if case.is_design:
+            corrected = self.corrected(case, self.card.as_trained(case.device))
+            return design_estimate(self.card, case, corrected, self.ensemble.encoding.exact)
         calibration, launches = self.calibration_for(case.device, case.stack), case.launches
         corrected = self.corrected(case, calibration.device if calibration else self.card.as_trained(case.device))
         costs, warnings, timing = {}, [], None

@@ -26,6 +26,7 @@ from forerun.models.case import Case
 from forerun.models.costs import MEMORY_COSTS, floor_of, prior_total
 from forerun.models.network import kernel_time
 from forerun.models.problem import Problem
+from forerun.models.vocabulary import Vocabulary, vocabulary_of
 from forerun.train.examples import Rows, map_cases
 from forerun.workloads.cache import library_versions
 from forerun.workloads.graph import Step
@@ -33,6 +34,7 @@ from forerun.workloads.graph import Step
 _KEPT = 3  # the most recently used; timm's takes about 0.6 GB
 _STORED_AS = {
     **dict.fromkeys(("features", "roofline_s", "flops", "host_s"), np.float32),
+    "layer_costs": np.float64,
     **dict.fromkeys(("family", "kernel_of", "edges"), np.int32),
     "waits": np.bool_,
 }
@@ -60,6 +62,10 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.ends)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(next(iter(self.devices.values())).kind)
 
     def on_device(self, name: str | None) -> NDArray[np.bool_]:
         return np.array([regime[0] == name for regime in self.regimes])[self.regime_of]
@@ -146,7 +152,7 @@ class _Encoded(NamedTuple):
 
 
 def _encode(costs: tuple[str, ...], row: Measurement, case: Case) -> _Encoded:
-    if not case.launches.kernels:
+    if case.is_empty:
         raise ForerunError(f"{row.model} runs no operator, so it teaches nothing. Remove its rows.")
     problem, step = case.problem(case.device, True, not set(costs).isdisjoint(MEMORY_COSTS)), case.graph.step
     arrays: dict[str, Any] = {

@@ -19,14 +19,14 @@ from forerun.train.recipe import Recipe
 from forerun.workloads.cache import graph_for
 from forerun.workloads.frontends import source_of
 from forerun.workloads.graph import Graph
-from forerun.workloads.settings import Target
+from forerun.workloads.settings import FPGA_RUNTIMES, Target
 
 Rows = Mapping[Dataset, Sequence[Measurement]]
 _Example = TypeVar("_Example")
 _GRAPHS_PER_JOB = 50
 _JOBS_WORTH_WORKERS = 8
 # Their names rebuild them. Any other name could make training run a stranger's file.
-_NEED_NO_GRAPH = ("kernel:", "nas:")
+_NEED_NO_GRAPH = ("kernel:", "nas:", "chain:tiny", "circuit:")
 
 
 @lru_cache(maxsize=2**16)
@@ -45,6 +45,7 @@ def rows_of(recipe: Recipe) -> Rows:
             and not row.model.startswith("kernel:triton")
             and matches(row.device, recipe.devices or ("*",))
             and matches(row.run, recipe.runs or ("*",))
+            and matches(row.settings.runtime, recipe.runtimes or ("*",))
             and not matches(row.group, recipe.leave_out)
         )
 
@@ -57,9 +58,19 @@ def rows_of(recipe: Recipe) -> Rows:
         raise ForerunError(
             f"No usable row of {', '.join(recipe.datasets)} has {one_of(missing)}{among}. Change the recipe."
         )
+    _require_one_quantity(found)
     if recipe.split == "random":
         return {dataset: [replace(row, group=row.sample_id) for row in rows] for dataset, rows in found.items()}
     return found
+
+
+def _require_one_quantity(rows: Rows) -> None:
+    runtimes = {row.settings.runtime for row in each_row(rows)}
+    if len(runtimes) > 1 and not runtimes.isdisjoint(FPGA_RUNTIMES):
+        raise ForerunError(
+            f"The rows are of the runtimes {' and '.join(sorted(runtimes))}, whose figures are different quantities. "
+            f'Choose one in a recipe, like runtimes = ["{min(runtimes & FPGA_RUNTIMES.keys())}"].'
+        )
 
 
 def only(rows: Rows, keeps: Callable[[Measurement], bool]) -> Rows:

@@ -23,6 +23,7 @@ _LIST_EXAMPLES = {
     "leave_out": '["resnet"]',
     "devices": '["rtx*"]',
     "runs": '["*-nchw-*"]',
+    "runtimes": '["hls4ml"]',
 }
 _ALWAYS_WRITTEN = ("name", "family", "datasets", "seed", "test_share", "folds")
 
@@ -43,6 +44,7 @@ class Recipe:
     leave_out: tuple[str, ...] = ()  # families that take no part at all
     devices: tuple[str, ...] = ()  # if given, only these take part
     runs: tuple[str, ...] = ()
+    runtimes: tuple[str, ...] = ()
     options: Any = None  # the family's; by default its defaults
 
     def __post_init__(self) -> None:

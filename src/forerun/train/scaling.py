@@ -1,12 +1,14 @@
 """Fits each device's scales."""
 
 import math
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models.costs import HOST, LATENCY
+from forerun.models.costs import HOST, LATENCY, floor_of
 from forerun.models.scales import Scales
+from forerun.models.vocabulary import LAYERS
 from forerun.train.corpus import Corpus
 
 _NEAR_ENOUGH = 2  # within this of its data sheet, a device's own term does the rest, and the prior still travels
@@ -14,6 +16,7 @@ _GRID = np.arange(-3, 6.01, 0.125)  # natural logs
 _GRID_ROWS = 300
 _PULL_TO_DATA_SHEET = 0.005
 _LEAST_WAITING_ROWS, _LEAST_WAITING_SHARE = 5, 0.2
+_LEAST_EXACT_ROWS, _LEAST_EXACT_SHARE = 20, 0.9
 
 
 def fit_scales(corpus: Corpus) -> Scales:
@@ -30,6 +33,16 @@ def fit_scales(corpus: Corpus) -> Scales:
             if cost == LATENCY and device.has_data_sheet and 1 / _NEAR_ENOUGH < found[cost] < _NEAR_ENOUGH:
                 found[cost] = 1.0
     return Scales(corpus.devices, factors)
+
+
+def exact_costs(corpus: Corpus) -> tuple[str, ...]:
+    """Those of a design that its prior nearly always hits. A learned factor would only add noise."""
+    if corpus.vocabulary is not LAYERS:
+        return ()
+    is_telling = np.maximum(corpus.measured, corpus.prior) > list(map(floor_of, corpus.costs))
+    hits = (is_telling & (np.abs(corpus.measured - corpus.prior) < 0.01)).sum(0)
+    is_exact = hits >= np.maximum(_LEAST_EXACT_ROWS, _LEAST_EXACT_SHARE * is_telling.sum(0))
+    return tuple(compress(corpus.costs, is_exact))
 
 
 def _with_host(

@@ -24,17 +24,15 @@ from forerun.models.correctors import log_factors_of
 from forerun.models.costs import HOST, LATENCY, floor_of
 from forerun.models.domain import Domain
 from forerun.models.ensemble import Ensemble, Member
-from forerun.models.features import FAMILIES
 from forerun.models.inputs import Encoding
 from forerun.models.members import fitted_of, member_arrays, member_of
-from forerun.models.network import FEATURES
 from forerun.models.summed import SummedPredictor
 from forerun.train.checkpoint import Checkpoint, checkpoint_folder, under_prefix, with_prefix
 from forerun.train.corpus import Corpus
 from forerun.train.fitters import family_named, fitter_of
 from forerun.train.recipe import Recipe
 from forerun.train.report import errors_of, regime_errors
-from forerun.train.scaling import fit_scales
+from forerun.train.scaling import exact_costs, fit_scales
 from forerun.train.splits import Split
 from forerun.train.task import Samples, Task
 
@@ -64,7 +62,9 @@ class Fitted(NamedTuple):
 def encoding_of(corpus: Corpus, family: str) -> Encoding:
     scales, terms = fit_scales(corpus), (*corpus.devices, *sorted({regime[1] for regime in corpus.regimes}))
     with_host = family_named(family).scales_host or any(map(scales.knows_host, corpus.devices.values()))
-    return Encoding(terms, corpus.costs + (HOST,) * (with_host and LATENCY in corpus.costs), scales)
+    return Encoding(
+        terms, corpus.costs + (HOST,) * (with_host and LATENCY in corpus.costs), scales, exact_costs(corpus)
+    )
 
 
 def member_jobs(recipe: Recipe, split: Split) -> list[Job]:
@@ -74,7 +74,9 @@ def member_jobs(recipe: Recipe, split: Split) -> list[Job]:
 
 def _device_jobs(recipe: Recipe, corpus: Corpus, members: Sequence[Job]) -> list[Job]:
     """A device can be left out if another of its kind remains, and both have data sheets to go by."""
-    kinds = {name: device.kind for name, device in corpus.devices.items() if device.has_data_sheet}
+    kinds = {
+        name: device.kind for name, device in corpus.devices.items() if device.has_data_sheet and device.kind != "fpga"
+    }
     names = [name for name, kind in kinds.items() if list(kinds.values()).count(kind) > 1]
     names.sort(key=lambda name: kinds[name] != "gpu")
     options = recipe.options
@@ -97,7 +99,7 @@ def run_job(corpus: Corpus, encoding: Encoding, job: Job) -> Fitted | None:
     if not len(seen):
         return None
     encoding = replace(encoding, scales=encoding.scales.without(job.device))
-    domain = Domain.of(map(corpus.problem, seen.tolist()))
+    domain = Domain.of(map(corpus.problem, seen.tolist()), corpus.vocabulary)
     taught, checked = (Samples(corpus, rows, encoding, domain) for rows in (seen, validation))
     weights = fitter_of(job.family)(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint))
     if not all(np.isfinite(array).all() for array in weights.values()):
@@ -140,7 +142,7 @@ def train_summed(recipe: Recipe, corpus: Corpus, split: Split, provenance: Any, 
     card = Card(
         name=recipe.name,
         family=recipe.family,
-        features=(*FAMILIES, *FEATURES),
+        features=corpus.vocabulary.names,
         terms=encoding.terms,
         devices=corpus.devices,
         regimes=first.regimes,
@@ -162,8 +164,12 @@ def is_worth_workers(corpus: Corpus) -> bool:
 def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int) -> Validation:
     by_regime: dict[tuple[str, ...], list[float]] = defaultdict(list)
     by_kind: dict[str, list[float]] = defaultdict(list)
+    # Designs that have no DSP block, and were known to have none, would make the others' interval too narrow.
+    is_moot = np.maximum(corpus.measured[:, column], corpus.prior[:, column]) == floor_of(corpus.costs[column])
+    is_moot &= not all(is_moot[fitted.rows].all() for _, fitted in done)
     for job, fitted in done:
-        for row, ratio in zip(fitted.rows.tolist(), fitted.ratios[:, column].tolist(), strict=True):
+        telling = ~is_moot[fitted.rows]
+        for row, ratio in zip(fitted.rows[telling].tolist(), fitted.ratios[telling, column].tolist(), strict=True):
             if np.isfinite(ratio) and job.device:
                 by_kind[corpus.devices[job.device].kind].append(ratio)
             elif np.isfinite(ratio):

@@ -47,7 +47,7 @@ class Sample:
             if np.isnan(measured := self.measured[column]):
                 rest[column] = 1
             elif cost != LATENCY:
-                weights[:, column] = inputs.shares * inputs.totals[cost] / measured
+                weights[:, column], rest[column] = (part / measured for part in inputs.amounts(cost))
             else:
                 timed = problem.with_host_factors(every[:, -1]) if HOST in inputs.outputs else problem
                 path = timed.critical_path((inputs.prior_s * every[:, 0])[problem.kernel_of])

@@ -7,21 +7,32 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean, one_of
+from forerun.workloads.circuit.fixed import Fixed
 from forerun.workloads.graph import format_shape
 
+# What an FPGA's figures imitate. They are different quantities, so no predictor or task mixes two.
+FPGA_RUNTIMES = {
+    "yosys": "Yosys's counts after logic synthesis",
+    "hls4ml": "the HLS tool's estimates for an hls4ml project",
+    "vivado": "Vivado's counts after logic synthesis of an hls4ml project",
+}
 CHOICES = {
     "mode": ("infer", "train"),
     "precision": ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16"),
-    "runtime": ("eager", "compiled"),
+    "runtime": ("eager", "compiled", *FPGA_RUNTIMES),
     "optimizer": ("adamw", "adam", "sgd"),
     "attention": ("sdpa", "eager"),
     "sharding": ("ddp", "fsdp"),
+    "strategy": ("latency", "resource"),
+    "io": ("parallel", "stream"),
 }
-COUNTS = ("batch", "seq", "lora_rank", "devices")
+COUNTS = ("batch", "seq", "lora_rank", "devices", "reuse")
+FPGA_ONLY = ("reuse", "strategy", "io")
 FLAGS = ("channels_last", "checkpointing", "reparameterize")
 MAX_COUNT = 2**24
 # Refused by name, since ignoring one would give a confident answer to another question.
-PLANNED = ("new_tokens", "weight_bits", "tensor_parallel", "reuse")
+PLANNED = ("new_tokens", "weight_bits", "tensor_parallel")
+_TOOLS = {"yosys": ("yosys",), "hls4ml": ("vivado", "vitis"), "vivado": ("vivado", "vitis")}
 
 _INPUT_DTYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64", "bool")},
@@ -82,6 +93,9 @@ class Settings:
     lora_targets: str | None = None  # layer names with commas between them, or "all-linear"
     sharding: str | None = None
     devices: int | None = None
+    reuse: int | None = None
+    strategy: str | None = None
+    io: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -108,7 +122,28 @@ class Settings:
 
     def for_capture(self) -> "Settings":
         """Without what acts on a graph only through the target, or only after capture."""
-        return replace(self, runtime="eager", stack=None, sharding=None, devices=None)
+        runtime = self.runtime if self.runtime in FPGA_RUNTIMES else "eager"
+        return replace(self, runtime=runtime, stack=None, sharding=None, devices=None)
+
+    def suited(self, kind: str, device: str, fpga_runtime: str | None = None) -> "Settings":
+        """With an FPGA's runtime filled in. Ignoring a setting that the device has no use for would be a guess."""
+        if kind == "fpga" and self.runtime == "eager":
+            return replace(self, runtime=fpga_runtime or "yosys").suited(kind, device)
+        chosen, is_fpga = self.chosen(), kind == "fpga"
+        if chosen.get("batch") == 1:
+            del chosen["batch"]
+        allowed = {*FPGA_ONLY, "input", "precision", "stack"} if is_fpga else set(NAMES) - set(FPGA_ONLY)
+        unsuited = [name for name in chosen if name not in allowed and name != "runtime"]
+        unsuited += ["runtime"] * ("runtime" in chosen and (self.runtime in FPGA_RUNTIMES) != is_fpga)
+        for name in unsuited:
+            flag = f"--{name.replace('_', '-')}" + f" {chosen[name]}" * (chosen[name] is not True)
+            why = "an FPGA, which takes one sample at a time for inference" if is_fpga else "no FPGA"
+            raise ForerunError(f"{flag} does not apply to {device}: it is {why}. Leave it out.")
+        if self.stack and self.stack.partition("-")[0] not in _TOOLS.get(self.runtime, ("torch",)):
+            raise ForerunError(f"The stack {self.stack} does not go with --runtime {self.runtime}. Leave it out.")
+        if self.runtime == "yosys" and self.strategy:
+            raise ForerunError("--strategy is hls4ml's. Leave it out, or add --runtime hls4ml.")
+        return self
 
     def to_dict(self) -> dict[str, Any]:
         """JSON-ready, and accepted by `parse`."""
@@ -133,6 +168,8 @@ class Target:
 
     @classmethod
     def of(cls, kind: str, capability: tuple[int, int] | None, stack: str) -> "Target":
+        if kind == "fpga":
+            return cls(kind, ())
         version = stack_version(stack)
         kernels: tuple[str, ...] = ("flash", "efficient")
         if version < (2, 0):
@@ -147,8 +184,8 @@ class Target:
 
 
 def stack_version(stack: str) -> tuple[int, ...]:
-    """The torch version in a stack's name: (2, 9, 1) for "torch-2.9.1"."""
-    return tuple(map(int, stack.removeprefix("torch-").split(".")))
+    """The version in a stack's name: (2, 9, 1) for "torch-2.9.1"."""
+    return tuple(map(int, stack.rpartition("-")[2].split(".")))
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -170,8 +207,12 @@ def _checked(name: str, value: Any) -> Any:
         targets = value if isinstance(value, list | tuple | set) else re.split(r"[\s,;]+", str(value))
         return ",".join(sorted({str(target) for target in targets} - {""})) or None
     choice = str(value).strip().lower()
+    if name == "precision" and "<" in choice:
+        return str(Fixed.parse(choice))
+    choice = choice.removeprefix("io_") if name == "io" else choice
     if choice not in CHOICES[name]:
-        raise ForerunError(f"{flag} {value} is not supported. Choose {one_of(CHOICES[name])}.")
+        on_fpgas = ", or on an FPGA a type like fixed<8,3>" * (name == "precision")
+        raise ForerunError(f"{flag} {value} is not supported. Choose {one_of(CHOICES[name])}{on_fpgas}.")
     return choice
 
 
@@ -184,6 +225,8 @@ def _input_specs(value: Any) -> tuple[InputSpec, ...]:
 
 
 def _stack_name(value: Any) -> str:
+    if match := re.fullmatch(r"(yosys|vivado|vitis)[-_ ]*(\d{1,4}(?:\.\d{1,3}){1,2})", str(value).strip().lower()):
+        return f"{match[1]}-{match[2]}"
     pattern = r"(?:(?:py)?torch[-_ =]*)?(\d\.\d{1,2})(?:\.(\d{1,2}))?(?:\+\w+)?"
     if not (match := re.fullmatch(pattern, str(value).strip().lower())):
         raise ForerunError(f"Cannot read the stack {value!r}. Give a torch version, like torch-2.4.")

@@ -8,7 +8,9 @@ from forerun.data.dataset import Dataset
 from forerun.data.importers.fms import import_fms
 from forerun.data.importers.gpumemnet import import_gpumemnet
 from forerun.data.importers.help import import_help
+from forerun.data.importers.single_layers import import_scan, import_torc
 from forerun.data.importers.timm import import_timm
+from forerun.data.importers.wa_hls4ml import import_wa_hls4ml
 from forerun.data.sources import find_source
 from forerun.errors import ForerunError
 from forerun.workloads.cache import library_versions
@@ -17,7 +19,10 @@ _IMPORTERS: dict[str, Callable[[Path, Dataset, Progress], int]] = {
     "fms-acceleration": import_fms,
     "gpumemnet": import_gpumemnet,
     "help": import_help,
+    "n-torc": import_torc,
     "timm": import_timm,
+    "wa-hls4ml": import_wa_hls4ml,
+    "wa-hls4ml-search-2024": import_scan,
 }
 
 

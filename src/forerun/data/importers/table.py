@@ -80,12 +80,15 @@ def _measurement(
     if status is Status.OK and rebuild is Rebuild.EXACT and not costs:
         raise ForerunError(f"{one_of(each.name for each in columns)} is empty. Fill it in, or remove the row.")
     device, stack = locate(question.device)
+    settings = question.settings.suited(device.kind, device.name)
+    if settings.runtime in ("hls4ml", "vivado") and not settings.stack:
+        raise ForerunError("the tool's version is not given. Add a stack column, with a value like vitis-2023.2.")
     row = Measurement(
         source=source,
         run=short_digest(costs),  # so that new readings of an old question are added
         model=question.model,
         device=device.name,
-        settings=replace(question.settings, stack=question.settings.stack or stack),
+        settings=replace(settings, stack=settings.stack or stack),
         method=str(line.cells.get("method", "not stated")),
         status=status,
         costs=costs,

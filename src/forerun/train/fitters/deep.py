@@ -6,8 +6,6 @@ import numpy as np
 import torch
 
 from forerun.models.correctors.deep import Network
-from forerun.models.features import FAMILIES
-from forerun.models.inputs import WIDTH
 from forerun.train.checkpoint import Arrays
 from forerun.train.fitters.descent import Output, descend, torch_device
 from forerun.train.options import DeepOptions
@@ -28,17 +26,19 @@ def fit_transformer(task: Task) -> Arrays:
 
 def _fit(kind: type[Network], task: Task) -> Arrays:
     options: DeepOptions = task.options
-    terms, device = len(task.training[0].inputs.terms), torch_device()
+    first, device = task.training[0].inputs, torch_device()
+    terms, families = len(first.terms), first.families
+    width = first.features.shape[1] - terms
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(task.seed)
-        network = kind(WIDTH + terms, options.width, options.layers, len(task.outputs)).to(device)
+        network = kind(width + terms, options.width, options.layers, len(task.outputs)).to(device)
 
     def forward(batch: Sequence[Sample], random: np.random.Generator | None) -> Output:
         steps = [sample.inputs for sample in batch]
         if random:
             features = without_some_terms([step.features for step in steps], terms, options.term_dropout, random)
-            noise = random.standard_normal((len(features), WIDTH - len(FAMILIES)), np.float32)
-            features[:, len(FAMILIES) : WIDTH] += options.feature_noise * noise
+            noise = random.standard_normal((len(features), width - families), np.float32)
+            features[:, families:width] += options.feature_noise * noise
         else:
             features = np.concatenate([step.features for step in steps])
         logs = network(torch.as_tensor(features, device=device), steps)

@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.models import network
-from forerun.models.features import FAMILIES
 from forerun.models.prior import TERMS
 from forerun.train.checkpoint import Arrays
 from forerun.train.fitters.descent import Output, descend, torch_device
@@ -21,9 +20,10 @@ _ROOFLINE_TERMS = ("matrix", "memory")
 def fit(task: Task) -> Arrays:
     options: MlpOptions = task.options
     start, device = np.random.default_rng(task.seed), torch_device()
-    shapes = network.weight_shapes(options.width, len(task.training[0].inputs.terms), len(task.outputs))
+    first = task.training[0].inputs
+    shapes = network.weight_shapes(first.kernel_features.shape[1], options.width, len(first.terms), len(task.outputs))
     weights = {n: torch.tensor(_initial(n, s, start), device=device, requires_grad=True) for n, s in shapes.items()}
-    noise = start.standard_normal((_NOISE_ROWS, len(network.FEATURES)), np.float32) * options.feature_noise
+    noise = start.standard_normal((_NOISE_ROWS, first.problem.features.shape[1]), np.float32) * options.feature_noise
     tensor = weights["input"].new_tensor
     pulls = tensor([options.pull_to_roofline if term in _ROOFLINE_TERMS else options.pull_to_prior for term in TERMS])
 
@@ -36,7 +36,7 @@ def fit(task: Task) -> Arrays:
         )
         terms = np.stack([step.terms for step in steps])
         if random:
-            features[:, len(FAMILIES) :] += noise[random.integers(len(noise), size=len(features))]
+            features[:, first.families :] += noise[random.integers(len(noise), size=len(features))]
             terms *= random.random(terms.shape) >= options.term_dropout
         logs = network.log_corrections(
             torch, weights, tensor(features), tensor(terms.repeat(list(map(len, kernels)), 0))

@@ -13,6 +13,7 @@ from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.frontends.builtin import BuiltinSource
 from forerun.workloads.frontends.hub import fetch_config
 from forerun.workloads.frontends.huggingface import HuggingFaceSource, read_config
+from forerun.workloads.frontends.keras import is_keras_json, source_of_files
 from forerun.workloads.frontends.python import FileSource, ModuleSource
 from forerun.workloads.frontends.saved import SavedGraphSource
 from forerun.workloads.frontends.source import Source
@@ -21,7 +22,10 @@ from forerun.workloads.graph import SUFFIX
 
 __all__ = ["Source", "source_of"]
 
-_FORMS = "timm:NAME, torchvision:NAME, hf:REPO, a Hugging Face config.json or its folder, or FILE.py:CALLABLE"
+_FORMS = (
+    "timm:NAME, torchvision:NAME, hf:REPO, a Hugging Face config.json or its folder, "
+    "an .onnx, .keras or .h5 file, Keras JSON, an hls4ml .yml configuration, or FILE.py:CALLABLE"
+)
 
 
 def source_of(model: Any, examples: Any = None) -> Source:
@@ -39,14 +43,33 @@ def source_of(model: Any, examples: Any = None) -> Source:
             return TorchvisionSource(name.strip(), examples)
         case "kernel" | "generated" | "chain" | "nas":
             return BuiltinSource(spec, examples)
+        case "circuit":
+            from forerun.workloads.frontends.outline import OutlineSource
+
+            return OutlineSource(spec)
         case "hf":
             return HuggingFaceSource(spec, fetch_config(name.strip()), examples)
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", spec):
         return FileSource(spec, Path(match[1]).expanduser(), match[2] or "", examples)
     if spec.endswith(SUFFIX):
         return SavedGraphSource(Path(spec).expanduser())
-    if spec and (spec.lower().endswith(".json") or os.path.isdir(os.path.expanduser(spec))):  # noqa: PTH111, PTH112 (Path raises on over-long names)
-        return HuggingFaceSource(spec, read_config(Path(spec).expanduser()), examples)
+    path = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path raises on an unknown user)
+    suffix, is_folder = path.suffix.lower(), bool(spec) and os.path.isdir(path)  # noqa: PTH112 (and on over-long names)
+    if is_folder or suffix == ".json":
+        if is_keras_json(path / "config.json" if is_folder else path):
+            return source_of_files(spec, path, examples)
+        return HuggingFaceSource(spec, read_config(path), examples)
+    match suffix:
+        case ".h5" | ".hdf5" | ".keras":
+            return source_of_files(spec, path, examples)
+        case ".yml" | ".yaml":
+            from forerun.workloads.frontends.hls4ml import Hls4mlSource
+
+            return Hls4mlSource(spec, path, examples)
+        case ".onnx":
+            from forerun.workloads.frontends.onnx_file import OnnxSource
+
+            return OnnxSource(spec, path, examples)
     raise ForerunError(f"Cannot tell what model {spec!r} is.{_suggestion(spec)} Use {_FORMS}.")
 
 

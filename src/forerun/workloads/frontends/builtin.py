@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ForerunError, did_you_mean, one_of
+from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.frontends.source import Building, TorchSource
+from forerun.workloads.frontends.tiny_shapes import drawn
 from forerun.workloads.settings import MAX_COUNT
 
 if TYPE_CHECKING:
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
 REQUIRED = -1
 MAX_CHAIN_WIDTHS = 1000
-_MAY_BE_ZERO = ("seed", "kv_heads", "causal", "batch_norm", "dropout", "softmax")
+_MAY_BE_ZERO = ("seed", "kv_heads", "causal", "batch_norm", "dropout", "softmax", "sparsity", "mixed")
 _CHAIN: dict[str, int | tuple[str, ...]] = {
     "widths": REQUIRED,
     "activation": ("relu", "leakyrelu", "prelu", "elu", "selu", "gelu", "silu", "mish", "softplus", "tanh", "identity"),
@@ -48,9 +50,27 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
     **{f"generated:{kind}": {"seed": 0} for kind in ("mlp", "cnn", "transformer")},
     "chain:mlp": _CHAIN,
     "chain:cnn": _CHAIN | {"size": REQUIRED},
+    "chain:tiny": {
+        "shape": REQUIRED,
+        "layers": REQUIRED,
+        "sparsity": 0,
+        "gain": 140,
+        "weights": ("normal", "uniform"),
+        "mixed": 0,
+        "seed": 0,
+    },
+    "generated:tiny": {"kind": ("mlp", "cnn1d", "cnn2d"), "weights": 500, "products": MAX_COUNT, "mixed": 0, "seed": 0},
     "nas:bench201": {"edges": REQUIRED},
     "nas:fbnet": {"blocks": REQUIRED},
     "nas:ofa": {"kernels": REQUIRED, "expansions": REQUIRED, "depths": REQUIRED, "size": 224},
+}
+_SIZE = "[1-9][0-9]{0,4}"
+_TINY_LAYER = f"[bg]|[dma]{_SIZE}|r[1-9]|c{_SIZE}(k{_SIZE})?(s{_SIZE})?p?"
+# Parameters that are text: a pattern, and an example.
+_SPELLED = {
+    "widths": (f"[1-9][0-9]{{0,6}}(x[1-9][0-9]{{0,6}}){{1,{MAX_CHAIN_WIDTHS - 1}}}", "784x256x10"),
+    "shape": (f"{_SIZE}(x{_SIZE}){{0,2}}", "1x8x8"),
+    "layers": (f"({_TINY_LAYER})(x({_TINY_LAYER})){{0,{MAX_CHAIN_WIDTHS - 1}}}", "c4k3xm2xd10"),
 }
 # A search space's parameters are lists: how long each is, and the digits that it may hold.
 CHOICE_LISTS = {
@@ -62,9 +82,23 @@ CHOICE_LISTS = {
 }
 
 
+class NoSuchNetworkError(ForerunError):
+    """A campaign draws again."""
+
+
 def name_of(kind: str, given: Mapping[str, Any]) -> str:
     """The one spelling of a workload, with every parameter, so that equal workloads have equal names."""
+    kind, given = _spelled_out(kind, given)
     return f"{kind}({','.join(f'{key}={value}' for key, value in checked(kind, given).items())})"
+
+
+def _spelled_out(kind: str, given: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    """A drawn network for FPGAs goes by its layers, so that its rows say what it is."""
+    if kind != "generated:tiny":
+        return kind, given
+    if (parameters := drawn(checked(kind, given))) is None:
+        raise NoSuchNetworkError(f"No {kind} network has so few weights and products. Raise them.")
+    return "chain:tiny", parameters
 
 
 def checked(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +119,7 @@ def _example(key: str) -> str:
     if key in CHOICE_LISTS:
         length, digits = CHOICE_LISTS[key]
         return "x".join((digits * length)[:length])
-    return "64x10" if key == "widths" else "64"
+    return _SPELLED.get(key, ("", "64"))[1]
 
 
 def check_parameter(kind: str, key: str, value: Any) -> None:
@@ -99,9 +133,10 @@ def check_parameter(kind: str, key: str, value: Any) -> None:
         length, digits = CHOICE_LISTS[key]
         if not re.fullmatch(f"[{digits}](x[{digits}]){{{length - 1}}}", str(value)):
             raise ForerunError(f"{key} of {kind} is {value!r}. Give {length} of {one_of(digits)}: {_example(key)}.")
-    elif key == "widths":
-        if not re.fullmatch(f"[1-9][0-9]{{0,6}}(x[1-9][0-9]{{0,6}}){{1,{MAX_CHAIN_WIDTHS - 1}}}", str(value)):
-            raise ForerunError(f"widths of {kind} is {value!r}. Give 2 to {MAX_CHAIN_WIDTHS:,} sizes, like 784x256x10.")
+    elif key in _SPELLED:
+        if not re.fullmatch(_SPELLED[key][0], str(value)):
+            wanted = f"2 to {MAX_CHAIN_WIDTHS:,} sizes" if key == "widths" else "a list with x between its items"
+            raise ForerunError(f"{key} of {kind} is {value!r}. Give {wanted}, like {_example(key)}.")
     elif type(value) is not int or not least <= value <= MAX_COUNT:
         raise ForerunError(f"{key} of {kind} is {value!r}. Give a whole number from {least} to {MAX_COUNT:,}.")
 
@@ -114,9 +149,10 @@ class BuiltinSource(TorchSource):
             raise ForerunError(f"Cannot read {spec!r}. Write it like kernel:gemm(m=512,n=512,k=512).")
         pairs = re.findall(r"(\w+)=(\w+)", match[2] or "")
         given = {key: int(v) if v.isdecimal() and len(v) <= 12 else v for key, v in pairs}
-        self._kind, self._parameters = match[1], checked(match[1], given)
-        self.is_kernel = self._kind.startswith("kernel:")
-        name, self._is_searched = name_of(self._kind, given), self._kind.startswith("nas:")
+        self._kind, spelled = _spelled_out(match[1], given)
+        self._parameters, self.is_kernel = checked(self._kind, spelled), self._kind.startswith("kernel:")
+        self.needs_stored_graph = not self.is_kernel and self._kind != "chain:tiny"
+        name, self._is_searched = name_of(self._kind, spelled), self._kind.startswith("nas:")
         # The others are not cached: capturing one is as quick as reading it.
         super().__init__(name, name if self._is_searched else None, examples)
 
@@ -124,20 +160,31 @@ class BuiltinSource(TorchSource):
         """Cells with the same operators, in any order, are near-copies."""
         if edges := self._parameters.get("edges"):
             return f"{self._kind}:{''.join(sorted(edges.split('x')))}"
+        if self._kind == "chain:tiny":
+            return f"tiny:{self._parameters['shape']}:{self._parameters['layers']}"
         return self.name if self._is_searched else self._kind
+
+    def choices(self) -> Choices:
+        if not self._parameters.get("mixed"):
+            return Choices()
+        from forerun.workloads.frontends import tiny
+
+        return tiny.mixed_choices(self.subject.module, self._parameters["seed"])
 
     def code_files(self) -> list[str]:
         return []  # the cache's key covers Forerun's own code
 
     def build(self, building: Building) -> "Subject":
-        from forerun.workloads.frontends import chains, generated, kernels, search_spaces
+        from forerun.workloads.frontends import chains, generated, kernels, search_spaces, tiny
         from forerun.workloads.pytorch.subject import Inputs, Subject, shaped_inputs
 
         source, _, name = self._kind.partition(":")
         if source == "kernel":
             return kernels.subject_of(name, self._parameters)
         with building():
-            if source == "chain":
+            if name == "tiny":
+                module, shape = tiny.network(self._parameters)
+            elif source == "chain":
                 module, shape = chains.network(name, self._parameters)
             elif source == "nas":
                 module, shape = search_spaces.network(name, self._parameters)

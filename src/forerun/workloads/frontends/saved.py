@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from forerun.errors import ForerunError
+from forerun.workloads.circuit.choices import Choices
+from forerun.workloads.circuit.summary import runtime_of
 from forerun.workloads.frontends.source import Source
 from forerun.workloads.graph import Graph
 from forerun.workloads.settings import NAMES, Settings, Target
@@ -13,8 +15,13 @@ class SavedGraphSource(Source):
         self.name = str(path)
         self._graph = Graph.load(path)
 
+    def choices(self) -> Choices:
+        return Choices(runtime=runtime_of(self._graph))
+
     def capture(self, settings: Settings, target: Target) -> Graph:
-        defaults, settings = Settings(), settings.for_capture()
+        if (target.kind == "fpga") != bool(runtime_of(self._graph)):
+            raise ForerunError(f"{self.name} was captured for another kind of device. Ask about the model itself.")
+        defaults, settings = Settings(runtime=runtime_of(self._graph) or "eager"), settings.for_capture()
         for name in NAMES:
             if getattr(settings, name) not in (getattr(defaults, name), getattr(self._graph.step, name, ())):
                 raise ForerunError(

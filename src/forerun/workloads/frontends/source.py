@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from forerun.errors import ForerunError
 from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.graph import Graph
-from forerun.workloads.settings import Settings, Target
+from forerun.workloads.settings import InputSpec, Settings, Target
 
 if TYPE_CHECKING:
+    from forerun.workloads.circuit.design import Design
+    from forerun.workloads.circuit.network import Network
     from forerun.workloads.pytorch.optimizers import OptimizerMaker
     from forerun.workloads.pytorch.subject import Subject
 
@@ -26,6 +28,7 @@ class Source(ABC):
     # All that defines the model, apart from library code; None if that cannot be listed, so it is not cached.
     identity: Any = None
     is_kernel = False
+    needs_stored_graph = True  # false if its name rebuilds it, and there are too many for a file each
     has_own_optimizer = False
 
     @abstractmethod
@@ -34,6 +37,10 @@ class Source(ABC):
     def choices(self) -> Choices:
         """What the model's file says about building it on an FPGA."""
         return Choices()
+
+    def design(self, settings: Settings) -> "Design":
+        """The model as an FPGA would run it."""
+        raise ForerunError(f"{self.name} holds no weights, so no hardware can be made of it. Give the model itself.")
 
     def running(self, settings: Settings, device: str) -> AbstractContextManager[Callable[[], Any]]:
         """A context that gives a function which really runs one step on "cpu" or "cuda"."""
@@ -70,6 +77,7 @@ class TorchSource(Source):
         self.identity = identity if examples is None else None
         self._examples = examples
         self._optimizer: OptimizerMaker | None = None
+        self._networks: dict[tuple[InputSpec, ...], Network] = {}
 
     def use_optimizer(self, optimizer: Any) -> None:
         from forerun.workloads.pytorch.optimizers import users_own
@@ -109,10 +117,36 @@ class TorchSource(Source):
     build_remedy = "Check that it builds in plain Python."
 
     def capture(self, settings: Settings, target: Target) -> Graph:
+        if target.kind == "fpga":
+            from forerun.workloads.circuit.summary import graph_of
+
+            return graph_of(self.design(settings))
         from forerun.workloads.pytorch.capture import capture
 
         with self.surroundings():
             return capture(replace(self.subject, own_optimizer=self._optimizer), settings, target)
+
+    def design(self, settings: Settings) -> "Design":
+        from forerun.workloads.circuit.lowering import design_of
+
+        return design_of(self.network(settings), settings)
+
+    def network(self, settings: Settings) -> "Network":
+        """Traced once, however many precisions and reuse factors are asked about."""
+        from forerun.workloads.circuit.network import MAX_WEIGHTS
+        from forerun.workloads.pytorch.session import repeatable
+        from forerun.workloads.pytorch.tracing import trace, weight_count
+
+        if settings.input not in self._networks:
+            with self.surroundings():
+                if (count := weight_count(self.subject.module)) > MAX_WEIGHTS:
+                    raise ForerunError(
+                        f"{self.name} has {count:,} weights. An FPGA design keeps them all on the chip, and may have "
+                        f"up to {MAX_WEIGHTS:,}. Choose a smaller model, or another kind of device."
+                    )
+                with repeatable():
+                    self._networks[settings.input] = trace(self.real_subject(), settings, self.choices())
+        return self._networks[settings.input]
 
     @contextmanager
     def running(self, settings: Settings, device: str) -> Iterator[Callable[[], Any]]:

@@ -1,0 +1,44 @@
+"""Measures a design with open tools: generate it, simulate it, and synthesise it."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from forerun.collectors.fpga import yosys
+from forerun.collectors.fpga.hardware import Hardware
+from forerun.collectors.fpga.simulation import random_samples, simulate
+from forerun.collectors.timing import Method, Reading
+from forerun.devices import Device
+from forerun.errors import ForerunError
+from forerun.workloads.circuit.design import Design
+from forerun.workloads.circuit.reference import results_of
+from forerun.workloads.settings import FPGA_RUNTIMES
+
+_SAMPLES = 2  # the fewest that show the interval
+
+
+def read(design: Design, device: Device, method: Method) -> Reading:
+    start_s, hardware = time.process_time(), Hardware(design)
+    details = {"alkaid_cost": round(hardware.alkaid_cost), "script": yosys.script_digest()}
+    rtlil, samples = hardware.rtlil(), random_samples(design, _SAMPLES)
+    generated_s = time.process_time() - start_s
+    simulated = simulate(hardware, design, samples)
+    if not np.array_equal(simulated.results, results_of(design, samples)):
+        raise ForerunError("The generated hardware does not compute what the model does. Please report this.")
+    with tempfile.TemporaryDirectory() as folder:
+        start_s = time.perf_counter()
+        costs, cells = yosys.synthesise(rtlil, device, method, Path(folder))
+    if not costs["ff"] or not costs["lut"] + costs["dsp"]:
+        raise ForerunError(
+            f"Yosys ended well, but left only {costs['lut']} LUTs and {costs['ff']} flip-flops. "
+            "Check that the weights do not all round to zero."
+        )
+    seconds = {"generate_s": round(generated_s, 2), "tools_s": round(time.perf_counter() - start_s, 2)}
+    return Reading(
+        method=f"{FPGA_RUNTIMES['yosys']}; cycles by simulation" + "; Fmax by nextpnr" * ("fmax_mhz" in costs),
+        samples_ms=(),
+        costs={**costs, "cycles": simulated.cycles, "interval_cycles": simulated.interval_cycles},
+        details=details | seconds | {"cells": cells} | ({"seed": yosys.SEED} if "fmax_mhz" in costs else {}),
+    )

@@ -1,0 +1,67 @@
+"""Small pieces of hardware that the blocks share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from amaranth.hdl import Const, Module, Mux, Shape, Signal, Value
+
+from forerun.workloads.circuit.design import Block
+from forerun.workloads.circuit.fixed import Fixed
+
+
+class Stream(NamedTuple):
+    """A pixel's channels, or in a parallel design a whole sample. They count only while `valid` is high."""
+
+    values: Sequence[Value]
+    valid: Value
+
+
+def shape_of(kind: Fixed) -> Shape:
+    return Shape(kind.width, kind.signed)
+
+
+def held(module: Module, value: Value, when: Any = None, shape: Any = None) -> Signal:
+    """Data is not reset: only the control is."""
+    register = Signal(value.shape() if shape is None else shape, reset_less=True)
+    module.d.sync += register.eq(value if when is None else Mux(when, value, register))
+    return register
+
+
+def delayed(module: Module, flag: Value, cycles: int = 1) -> Value:
+    for _ in range(cycles):
+        register = Signal()
+        module.d.sync += register.eq(flag)
+        flag = register
+    return flag
+
+
+class Counter(NamedTuple):
+    value: Value
+    is_first: Value
+    is_last: Value
+
+
+def counter(module: Module, count: int, advances: Value, stride: int = 1) -> Counter:
+    """It wraps after `count` values."""
+    if count == 1:
+        return Counter(Const(0, 1), Const(1), Const(1))
+    value, is_last = Signal(range((count - 1) * stride + 1)), Signal()
+    module.d.comb += is_last.eq(value == (count - 1) * stride)
+    with module.If(advances):
+        module.d.sync += value.eq(Mux(is_last, 0, value + stride))
+    return Counter(value, value == 0, is_last)
+
+
+def chosen(values: Sequence[Value], place: Value) -> Value:
+    """A tree, since a list of comparisons would take far more logic."""
+    for bit in range(len(place)):
+        pairs = (values[at : at + 2] for at in range(0, len(values), 2))
+        values = [Mux(place[bit], pair[1], pair[0]) if len(pair) > 1 else pair[0] for pair in pairs]
+    return values[0]
+
+
+def finished(module: Module, block: Block, total: Value) -> Signal:
+    dropped, result = block.dropped_bits, Signal(shape_of(block.result))
+    kept = total.shift_right(dropped) if dropped >= 0 else total.shift_left(-dropped)
+    module.d.comb += result.eq(Mux(total[-1], 0, kept) if block.has_relu and total.shape().signed else kept)
+    return result

@@ -1,0 +1,70 @@
+"""Runs generated hardware cycle by cycle, as fast as it takes samples."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from amaranth.sim import Simulator
+
+from forerun.collectors.fpga.hardware import Hardware
+from forerun.workloads.circuit.design import Design, Integers
+from forerun.workloads.circuit.fixed import Fixed
+from forerun.workloads.circuit.schedule import interval_of, slots_of
+
+
+class Simulated(NamedTuple):
+    results: Integers  # by sample, pixel and channel
+    cycles: int  # from a sample's first pixel to its last result
+    interval_cycles: int
+
+
+def random_samples(design: Design, count: int) -> Integers:
+    shape, (low, high) = design.blocks[0].before, design.blocks[0].operands[0].limits
+    return np.random.default_rng(0).integers(low, high + 1, (count, shape.pixels, shape.channels))
+
+
+def simulate(hardware: Hardware, design: Design, samples: Integers) -> Simulated:
+    """It stops at twice the schedule's time, with whatever results there are."""
+    last, slots = design.blocks[-1], slots_of(design.blocks, design.io)
+    beats = samples.reshape(len(samples), 1, -1) if design.io == "parallel" else samples
+    wanted = 1 if design.io == "parallel" else last.after.pixels
+    patience = 2 * (len(samples) * max(interval_of(slots, design.blocks).values()) + slots[len(slots) - 2].last)
+    starts, ends, words = list[int](), list[int](), list[int]()
+
+    async def run(bench: Any) -> None:
+        waiting, sending = (
+            [[_packed(beat, design.blocks[0].operands[0]) for beat in each] for each in beats],
+            list[int](),
+        )
+        for cycle in range(patience):
+            if bench.get(hardware.valid_out):
+                words.append(bench.get(hardware.data_out))
+                ends.append(cycle)
+            if not sending and bench.get(hardware.ready):
+                starts.append(cycle)
+                sending = waiting.pop(0) if waiting else []
+            if len(words) >= wanted * len(samples) and len(starts) > 1:
+                return
+            bench.set(hardware.valid_in, bool(sending))
+            if sending:
+                bench.set(hardware.data_in, sending.pop(0))
+            await bench.tick()
+
+    simulator = Simulator(hardware)
+    simulator.add_clock(1e-8)
+    simulator.add_testbench(run)
+    simulator.run()
+    values = [_unpacked(word, last.result, last.after.size // wanted) for word in words]
+    if len(words) < wanted * len(samples):
+        return Simulated(np.array(values), 0, 0)
+    results = np.array(values[: wanted * len(samples)]).reshape(len(samples), last.after.pixels, -1)
+    return Simulated(results, ends[wanted - 1] - starts[0], starts[1] - starts[0])
+
+
+def _packed(values: Integers, kind: Fixed) -> int:
+    return sum((value % 2**kind.width) << (place * kind.width) for place, value in enumerate(values.tolist()))
+
+
+def _unpacked(word: int, kind: Fixed, count: int) -> list[int]:
+    return [
+        ((word >> (place * kind.width)) - kind.limits[0]) % 2**kind.width + kind.limits[0] for place in range(count)
+    ]

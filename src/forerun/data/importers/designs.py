@@ -1,0 +1,37 @@
+"""What the importers of FPGA results share."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from forerun.data.dataset import Dataset
+from forerun.data.ids import short_digest
+from forerun.data.measurement import Measurement, Rebuild
+from forerun.devices import Device
+from forerun.errors import ForerunError
+from forerun.workloads.circuit.network import PRODUCTS
+from forerun.workloads.graph import Graph
+
+
+def stack_of(tool: str, version: str) -> str | None:
+    """None for another vendor's tool."""
+    name, number = re.match("vivado|vitis", tool.lower()), re.search(r"20\d\d\.\d", version)
+    return f"{name[0]}-{number[0]}" if name and number else None
+
+
+def shape_group(graph: Graph) -> str:
+    """Designs of one shape, in any precision and reuse, are near-copies."""
+    shapes = [[graph.tensors[at].shape for at in op.inputs + op.outputs] for op in graph.ops if op.kind in PRODUCTS]
+    return f"shape:{short_digest(shapes)}"
+
+
+def design_row(row: Measurement, device: Device | None, capture: Callable[[], Graph], dataset: Dataset) -> Measurement:
+    """With its graph stored, or with the reason why it has none."""
+    if device is None:
+        return replace(row, rebuild=Rebuild.UNKNOWN_DEVICE, note=f"the part is {row.device!r:.60}")
+    row = replace(row, device=device.name)
+    try:
+        graph = capture()
+    except ForerunError as error:
+        return replace(row, rebuild=Rebuild.CAPTURE_FAILED, note=str(error))
+    return replace(row, graph_hash=dataset.add_graph(graph), group=row.group or shape_group(graph))

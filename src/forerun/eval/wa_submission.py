@@ -1,0 +1,45 @@
+"""The two files that the wa-hls4ml benchmark takes."""
+
+from functools import partial
+from pathlib import Path
+
+from forerun._progress import Progress
+from forerun.data.dataset import Dataset
+from forerun.data.importers.wa_hls4ml import record_id
+from forerun.data.measurement import Measurement
+from forerun.data.transfer import write_csv
+from forerun.errors import ForerunError
+from forerun.models.case import Case
+from forerun.models.predictor import Predictor
+from forerun.train.examples import map_cases
+from forerun.train.pipeline import require_writable
+
+_COLUMNS = {"BRAM": "bram", "DSP": "dsp", "FF": "ff", "LUT": "lut", "cycles_max": "cycles"}
+_COLUMNS["interval_max"] = "interval_cycles"
+
+
+def write_submission(predictor: Predictor, dataset: Dataset, out: Path, progress: Progress) -> dict[Path, int]:
+    """How many rows each file got: one for every labelled record."""
+    if predictor.card.regimes[0].runtime != "vivado" or not set(predictor.costs) >= set(_COLUMNS.values()):
+        raise ForerunError(
+            f"The benchmark wants Vivado's counts of {', '.join(_COLUMNS)}, and {predictor.card.name} did not learn "
+            "them. Train one: forerun train wa-hls4ml --out DIR"
+        )
+    require_writable(out)
+    out.mkdir(parents=True, exist_ok=True)
+    written = {}
+    for split in ("test", "exemplar"):
+        rows = [
+            r for r in dataset.stream() if r.is_usable and r.run.startswith(split) and r.settings.runtime == "vivado"
+        ]
+        if not rows:
+            raise ForerunError(f"{dataset.name} has no {split} records. Import all of wa-hls4ml.")
+        lines = sorted(map_cases(partial(_line, predictor), {dataset: rows}, progress))
+        write_csv(path := out / f"predictions_{split}.csv", ["sample_id", *_COLUMNS], lines)
+        written[path] = len(lines)
+    return written
+
+
+def _line(predictor: Predictor, row: Measurement, case: Case) -> tuple[str | float, ...]:
+    costs = predictor.estimate(case).costs
+    return record_id(row), *(costs[name].value for name in _COLUMNS.values())

@@ -1,0 +1,38 @@
+"""How a design stands to a predictor's training data. The gaps are judgements, as in `uncertainty`."""
+
+import math
+
+from forerun.models.card import Card
+from forerun.models.problem import Problem
+from forerun.models.uncertainty import Spread
+
+_OTHER_ARCHITECTURE = math.log(1.5)
+_OTHER_VERSION = {"yosys": math.log(1.1), "hls4ml": math.log(1.6), "vivado": math.log(1.25)}
+_OTHER_STYLE = math.log(1.7)
+_ONLY_SINGLE_LAYERS = math.log(2.2)
+_GUESSED_WEIGHTS = math.log(1.6)
+_UNFAMILIAR_LAYER = math.log(1.6)
+_NOTABLE_SHARE = 0.2
+
+
+def spread_of(card: Card, problem: Problem, unfamiliar_share: float) -> Spread:
+    """`card` is about one cost."""
+    device, style = problem.device, problem.step.precision
+    nearest = min(
+        card.regimes,
+        key=lambda regime: (regime.device != device.name, regime.precision != style, regime.stack != problem.stack),
+    )
+    gaps = {
+        f"no design for {device.architecture} was measured": _OTHER_ARCHITECTURE * (not card.has_seen(device)),
+        f"the measurements are of {nearest.stack}": _OTHER_VERSION[nearest.runtime] * (nearest.stack != problem.stack),
+        f"no {style} design was measured on {device.architecture}": _OTHER_STYLE * (nearest.precision != style),
+        "the weights had to be assumed": _GUESSED_WEIGHTS * problem.step.is_guessed,
+    }
+    if card.valid_range.get("launches", (0, 0))[1] == 1 and len(problem.family) > 1:
+        gaps["only single layers were measured"] = _ONLY_SINGLE_LAYERS
+    reasons = [reason for reason, gap in gaps.items() if gap]
+    reasons += ["some layers are unlike any that were measured"] * (unfamiliar_share > _NOTABLE_SHARE)
+    gap = math.hypot(*gaps.values(), _UNFAMILIAR_LAYER * unfamiliar_share)
+    return Spread(nearest.errors.low, nearest.errors.high, ()).joined(
+        Spread(math.exp(-gap), math.exp(gap), (*reasons,))
+    )

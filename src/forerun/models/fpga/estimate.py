@@ -1,0 +1,84 @@
+"""From a design's corrected layers to its costs, and whether it fits."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from forerun.devices import Device
+from forerun.models.card import Card
+from forerun.models.case import Case
+from forerun.models.costs import floor_of
+from forerun.models.ensemble import Corrected
+from forerun.models.fpga import hls4ml
+from forerun.models.fpga.doubt import spread_of
+from forerun.models.fpga.table import COSTS, RESOURCES
+from forerun.models.memory.verdict import Verdict
+from forerun.models.predictor import Basis, ChipUse, Cost, Estimate, LayerUse
+from forerun.models.uncertainty import Spread
+from forerun.workloads.settings import FPGA_RUNTIMES
+
+_ROUTABLE_SHARE = 0.8  # of the LUTs; a rule of thumb, beyond which routing often fails
+
+
+def design_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[str, ...]) -> Estimate:
+    runtime, costs, doubted = case.settings.runtime, dict[str, Cost](), defaultdict(list)
+    for name in (name for name in COSTS if name in corrected.others):
+        if name == "fmax_mhz" and not corrected.others[name]:  # nothing is known of this architecture's timing
+            continue
+        costs[name], reasons = _cost(card.about(name), name, corrected, name in exact)
+        doubted[reasons].append(name)
+    warnings = [f"{', '.join(names)}: extrapolated, since {'; '.join(why)}." for why, names in doubted.items() if why]
+    if runtime != "yosys":
+        warnings[:0] = hls4ml.likely_failures(case.blocks)
+
+    device, available = case.device, room_of(case.device, runtime)
+    verdict, said = _verdict(costs, available, device.name) if costs.keys() >= available.keys() else (None, [])
+    added = {name: corrected.parts[name].tolist() for name in (*RESOURCES, "cycles") if name in costs}
+    layers = tuple(
+        LayerUse(block.name, block.kind, block.reuse, {name: parts[place] for name, parts in added.items()})
+        for place, block in enumerate(case.blocks)
+    )
+    chip = ChipUse(f"{FPGA_RUNTIMES[runtime]} ({case.stack})", 36 if runtime == "vivado" else 18, available, layers)
+    return Estimate(costs, (_how_built(case),), (*said, *warnings), verdict=verdict, chip=chip)
+
+
+def _how_built(case: Case) -> str:
+    taken = "a pixel at a time" if case.blocks[0].io == "stream" else "a whole sample at once"
+    if case.settings.runtime == "yosys":
+        return f"Forerun's own hardware, which takes {taken} and registers each layer once; no vendor's tool."
+    return f"hls4ml takes {taken}, at its default clock of 5 ns. Sums are as wide as a layer's results."
+
+
+def room_of(device: Device, runtime: str) -> dict[str, int]:
+    """Vivado counts block RAM in tiles of two."""
+    return {
+        "lut": device.lut,
+        "ff": device.ff,
+        "dsp": device.dsp,
+        "bram": device.bram_18k // (1 + (runtime == "vivado")),
+    }
+
+
+def _cost(card: Card, name: str, corrected: Corrected, is_exact: bool) -> tuple[Cost, tuple[str, ...]]:
+    parts, problem = corrected.parts[name], corrected.problem
+    total, floor = float(parts.sum()), floor_of(name)
+    # Our own generator is known: what is counted from it holds at any size, and where it has no block there is none.
+    is_counted = problem.runtime == "yosys" and (is_exact or not total)
+    unfamiliar_share = 0 if is_counted else float(parts @ (1 - corrected.times.trust)) / max(total, floor)
+    is_sure = is_counted and (not total or name not in RESOURCES)
+    spread = Spread(1, 1, ()) if is_sure else spread_of(card, problem, unfamiliar_share)
+    ends = (max(0.0, (total + floor) * factor - floor) for factor in (1, spread.low, spread.high))
+    step = 0.01 if name == "fmax_mhz" else 0.5 if (name, problem.runtime) == ("bram", "vivado") else 1
+    value, low, high = (round(round(end / step) * step, 2) for end in ends)
+    basis: Basis = "extrapolated" if spread.reasons else "analytical" if is_exact or not total else "learned"
+    return Cost(value, low, high, basis), spread.reasons
+
+
+def _verdict(costs: Mapping[str, Cost], available: Mapping[str, int], device: str) -> tuple[Verdict, list[str]]:
+    if over := [name for name, most in available.items() if costs[name].value > most]:
+        needs = ", and ".join(f"{costs[name].value:,.0f} {name.upper()}s of {available[name]:,}" for name in over)
+        return "does not fit", [f"This does not fit {device}: it needs {needs}."]
+    if near := [name for name, most in available.items() if costs[name].high > most]:
+        return "tight", [f"The interval of {' and '.join(near).upper()} reaches past what {device} has."]
+    if costs["lut"].value > _ROUTABLE_SHARE * available["lut"]:
+        return "tight", [f"With over {_ROUTABLE_SHARE:.0%} of the LUTs in use, routing may fail."]
+    return "fits", []

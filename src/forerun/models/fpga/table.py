@@ -1,0 +1,107 @@
+"""A design's layers as numbers: each one's prior, and the features that the correction sees."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.devices.device import ARCHITECTURES
+from forerun.models.fpga import hls4ml, yosys
+from forerun.workloads.circuit.network import PRODUCTS, TABLES
+from forerun.workloads.circuit.summary import Summary
+
+RESOURCES = ("lut", "ff", "dsp", "bram")
+COSTS = (*RESOURCES, "cycles", "interval_cycles", "fmax_mhz")
+FAMILIES = ("unrolled", "folded", "scale", "add", "max_pool", "avg_pool", "relu", "table")
+_PIECES = ("adders", "result", "select", "tables", "products", "pool", "frames", "control")
+FEATURES = (
+    *ARCHITECTURES,
+    *("stream", "resource", "conv", "relu", "signed", "first", "last", "padding"),
+    *("operand_bits", "weight_bits", "result_bits", "sum_bits", "dropped_bits", "wrapped_bits"),
+    *("inputs", "outputs", "taps", "copies", "reuse", "input_steps", "output_steps", "lanes"),
+    *("density", "digits", "span", "distinct", "hard", "biases", "column", "sharing", "in_dsps"),
+    *(f"lut_{piece}" for piece in _PIECES),
+)
+_BITS_PER_UNIT = 4  # so that a feature moves by about 1 where the cost doubles, as the logarithms do
+
+
+class LayerTable(NamedTuple):
+    family: NDArray[np.intp]
+    features: NDArray[np.float32]
+    amounts: NDArray[np.float64]  # columns as in COSTS
+
+
+def tabulate(blocks: Sequence[Summary], architecture: str) -> LayerTable:
+    runtime = blocks[0].runtime
+    amounts = (yosys if runtime == "yosys" else hls4ml).amounts_of(blocks, architecture)
+    features = [
+        {architecture: 1, "first": block is blocks[0], "last": block is blocks[-1], **_features(block, own)}
+        for block, own in zip(blocks, amounts, strict=True)
+    ]
+    by_cost = np.array([[own[cost] for cost in COSTS] for own in amounts], np.float64)
+    if runtime == "vivado":  # which counts tiles of two blocks
+        by_cost[:, COSTS.index("bram")] /= 2
+    return LayerTable(
+        np.array([FAMILIES.index(_family(block)) for block in blocks], np.intp),
+        np.array([[own.get(name, 0) for name in FEATURES] for own in features], np.float32),
+        by_cost,
+    )
+
+
+def style_of(blocks: Sequence[Summary]) -> str:
+    """The two have errors of their own, so it stands in a regime where a GPU's precision does."""
+    return "folded" if any(_family(block) == "folded" for block in blocks) else "unrolled"
+
+
+def _family(block: Summary) -> str:
+    if block.kind in PRODUCTS:
+        return (
+            "folded" if block.is_folded and (block.runtime == "yosys" or block.strategy == "resource") else "unrolled"
+        )
+    return "table" if block.kind in TABLES else "scale" if block.kind == "leaky_relu" else block.kind
+
+
+def _features(block: Summary, amounts: Mapping[str, float]) -> dict[str, float]:
+    census, folding = block.census, block.folding
+    outputs, weights = max(1, census.outputs), max(1, census.weights)
+    sum_bits = census.sum_bits / outputs
+    bits = {
+        "operand_bits": block.operand.width,
+        "weight_bits": block.weight.width * (_family(block) == "folded"),
+        "result_bits": census.result_bits / outputs,
+        "sum_bits": sum_bits,
+        "dropped_bits": block.dropped_bits,
+        "wrapped_bits": max(0, sum_bits - block.dropped_bits - block.result.width),
+    }
+    sizes = {
+        "inputs": census.inputs,
+        "outputs": census.outputs,
+        "taps": block.window.taps,
+        "reuse": block.reuse,
+        "input_steps": folding.input_steps,
+        "output_steps": folding.output_steps,
+        "lanes": folding.lanes,
+        "copies": census.positions if block.io == "parallel" else 1,
+        "column": census.digits / outputs,
+    }
+    return {
+        **{name: value / _BITS_PER_UNIT for name, value in bits.items()},
+        **{name: math.log2(max(1, value)) for name, value in sizes.items()},
+        **{f"lut_{piece}": 2 * amounts[f"lut_{piece}"] / max(1, amounts["lut"]) for piece in _PIECES},
+        "stream": block.io == "stream",
+        "resource": block.runtime != "yosys" and block.strategy == "resource" and block.kind in PRODUCTS,
+        "conv": block.kind == "conv",
+        "relu": block.has_relu,
+        "signed": block.operand.signed,
+        "padding": any(block.window.padding) + 2 * (1 - yosys.real_share(block)),
+        "density": 2 * census.weights / (max(1, census.inputs) * outputs),
+        "digits": census.digits / weights,
+        "span": census.weight_bits / weights / 2,
+        "distinct": 2 * sum(census.products) / weights,
+        "hard": 2 * sum(census.products[2:]) / weights,
+        "biases": census.biases / outputs,
+        "sharing": 4 * yosys.adders_of(block)[0] / max(1, census.digits - outputs),
+        "in_dsps": min(2, amounts["dsp"] / max(1, folding.lanes * folding.units)),
+    }

@@ -1,0 +1,87 @@
+"""A design as the common graph, with an operator for each block, and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.workloads.circuit.census import Census, census_of
+from forerun.workloads.circuit.design import Design, Geometry
+from forerun.workloads.circuit.fixed import Fixed
+from forerun.workloads.circuit.liveness import liveness
+from forerun.workloads.circuit.network import INPUT, KINDS, PRODUCTS, Shape, Window
+from forerun.workloads.graph import Graph, Op, Step, Tensor
+
+_PHASE = "circuit"
+
+
+@dataclass(frozen=True)
+class Summary(Geometry):
+    """A block without its weights."""
+
+    runtime: str
+    io: str
+    strategy: str
+    operand: Fixed  # the widest
+    weight: Fixed
+    result: Fixed
+    dropped_bits: int
+    has_relu: bool
+    census: Census
+
+    @property
+    def flops(self) -> int:
+        return self.after.size * (2 * self.fan_in if self.kind in PRODUCTS else self.window.taps)
+
+
+def graph_of(design: Design) -> Graph:
+    blocks = design.blocks
+    tensors = [_tensor(blocks[0].before, blocks[0].operands[0], 0)._replace(role="input")]
+    ops = []
+    for place, (block, live) in enumerate(zip(blocks, liveness(design), strict=True), 1):
+        tensors.append(_tensor(block.after, block.result, place))
+        attrs = {
+            "runtime": design.runtime,
+            "io": design.io,
+            "strategy": block.strategy,
+            "reuse": block.reuse,
+            **block.window._asdict(),
+            "operand": str(max(block.operands)),
+            "weight": str(block.weight),
+            "result": str(block.result),
+            "dropped_bits": block.dropped_bits,
+            "has_relu": block.has_relu,
+            **census_of(block, live, design.runtime == "yosys" and block.is_folded)._asdict(),
+        }
+        sources = tuple(source - INPUT for source in block.sources)
+        ops.append(Op(block.kind, sources, (place,), tuple(attrs.items()), block.name, _PHASE))
+    bits = sum(block.weights.size * block.weight.width for block in blocks if block.weights is not None)
+    step = Step("infer", str(design.precision), 1, design.parameters, 0, -(-bits // 8), is_guessed=design.is_guessed)
+    return Graph(tuple(tensors), tuple(ops), step, design.assumptions, design.warnings)
+
+
+def runtime_of(graph: Graph) -> str | None:
+    """None for a graph that is no design."""
+    return str(dict(graph.ops[0].attrs).get("runtime")) if graph.ops and graph.ops[0].phase == _PHASE else None
+
+
+def summaries_of(graph: Graph) -> tuple[Summary, ...]:
+    try:
+        return tuple(_summary(graph, op, place) for place, op in enumerate(graph.ops))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ForerunError("The graph is damaged, or is not of an FPGA design. Capture the model again.") from error
+
+
+def _summary(graph: Graph, op: Op, place: int) -> Summary:
+    attrs: dict[str, Any] = dict(op.attrs)
+    if op.kind not in KINDS or max(op.inputs) > place or attrs["reuse"] < 1:
+        raise ValueError
+    before, after = (Shape(*graph.tensors[at].shape[1:]) for at in (op.inputs[0], op.outputs[0]))
+    window, census = (kind(**{name: attrs.pop(name) for name in kind._fields}) for kind in (Window, Census))
+    attrs |= {name: Fixed.parse(attrs[name]) for name in ("operand", "weight", "result")}
+    attrs |= {"window": window, "census": census}
+    return Summary(op.module, op.kind, tuple(at + INPUT for at in op.inputs), before, after, **attrs)
+
+
+def _tensor(shape: Shape, kind: Fixed, storage: int) -> Tensor:
+    strides = (shape.size, shape.width * shape.channels, shape.channels, 1)
+    return Tensor((1, *shape), strides, f"int{max(8, 1 << (kind.width - 1).bit_length())}", storage)

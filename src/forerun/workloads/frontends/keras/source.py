@@ -1,0 +1,145 @@
+"""A Keras model as a source of graphs."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forerun.errors import ForerunError
+from forerun.workloads.circuit.choices import Choices, LayerChoices
+from forerun.workloads.circuit.fixed import Fixed
+from forerun.workloads.frontends.keras import files
+from forerun.workloads.frontends.keras.hdf5 import MAX_BYTES
+from forerun.workloads.frontends.source import Building, TorchSource
+
+if TYPE_CHECKING:
+    from forerun.workloads.frontends.keras.plan import Piece, Plan
+    from forerun.workloads.frontends.keras.weights import Arrays
+    from forerun.workloads.pytorch.subject import Subject
+
+_REMEMBERED_BYTES = 4 * 2**20
+
+
+class _Saved:
+    """What has been read of a model so far."""
+
+    def __init__(self, config: Any, weights: Path | None, origin: str) -> None:
+        from forerun.workloads.frontends.keras.lowering import explained, plan_of
+        from forerun.workloads.frontends.keras.topology import model_of
+
+        with explained(origin):
+            self._model = model_of(config)
+        self.plan, self.weights = plan_of(self._model, origin), weights
+
+    @cached_property
+    def arrays(self) -> "Arrays":
+        from forerun.workloads.frontends.keras.weights import assigned
+
+        assert self.weights
+        return assigned(files.read_weights(self.weights), self._model, self.plan, str(self.weights))
+
+    @cached_property
+    def choices(self) -> Choices:
+        layers = {
+            name: LayerChoices(self._type(piece, "weight"), self._type(piece, "bias"), piece.result)
+            for name, piece in self.plan.pieces.items()
+        }
+        chosen = {name: layer for name, layer in layers.items() if layer != LayerChoices()}
+        return Choices(layers=chosen, has_weights=self.weights is not None)
+
+    def _type(self, piece: "Piece", tensor: str) -> Fixed | None:
+        # A normalisation's weights are folded together, so their own types say nothing of the hardware.
+        if tensor not in piece.state or "Norm" in piece.kind:
+            return None
+        weight = piece.state[tensor][0]
+        if (quantiser := self.plan.stored[piece.layer][weight].quantiser) is None:
+            return None
+        if self.weights and quantiser.needs_values:
+            return quantiser.holding(self.arrays[piece.layer][weight])
+        return quantiser.fixed
+
+
+class KerasSource(TorchSource):
+    build_remedy = "Check the layers' settings, or save the model again from Keras."
+
+    def __init__(self, name: str, digests: tuple[str, ...], read: Callable[[], _Saved], examples: Any) -> None:
+        super().__init__(name, ("keras", *digests), examples)
+        self._read = read
+
+    @cached_property
+    def _saved(self) -> _Saved:
+        """Read only now: a cached graph needs the digests alone."""
+        return self._read()
+
+    @property
+    def plan(self) -> "Plan":
+        return self._saved.plan
+
+    def require_known(self) -> None:
+        _ = self._saved
+
+    def choices(self) -> Choices:
+        return self._saved.choices
+
+    def code_files(self) -> list[str]:
+        return []
+
+    def build(self, building: Building) -> "Subject":
+        from forerun.workloads.frontends.keras.network import KerasModel, load
+        from forerun.workloads.pytorch.subject import Inputs, Subject, shaped_inputs
+
+        saved, plan = self._saved, self.plan
+        with building():
+            module = KerasModel(plan)
+        if saved.weights and not all(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+            load(module, plan, saved.arrays)
+        shapes = tuple(filter(None, plan.inputs))
+        own = Inputs.of_shapes(shapes) if len(shapes) == len(plan.inputs) else None
+        assumptions = ["The Keras model is costed as PyTorch would run the same layers."]
+        if any(piece.result for piece in plan.pieces.values()) or any(
+            weight.quantiser for stored in plan.stored.values() for weight in stored.values()
+        ):
+            assumptions.append("Quantisers set an FPGA's precisions, and cost nothing on other devices.")
+        return Subject(module.eval(), shaped_inputs(own), plan.precision, tuple(assumptions), tuple(plan.warnings))
+
+
+def source_of_files(name: str, path: Path, examples: Any = None, *, weights: Path | None = None) -> KerasSource:
+    """`path` is JSON, HDF5, a `.keras` archive or its unpacked folder. `weights` takes the place of any in it."""
+    try:
+        if path.is_dir():
+            weights = weights or next(path.glob(files.ARCHIVED_WEIGHTS), None)
+            path /= files.ARCHIVED_CONFIG
+        paths = [path, weights] if weights else [path]
+        digests = tuple(map(_digest, paths))
+        # A sweep asks about one small file again and again. A large one's weights are not worth holding.
+        read = _read if sum(file.stat().st_size for file in paths) <= _REMEMBERED_BYTES else _read.__wrapped__
+    except OSError as error:
+        raise ForerunError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from error
+    path, weights = path.absolute(), weights and weights.absolute()
+    return KerasSource(name, digests, lambda: read(path, weights, digests), examples)
+
+
+def source_of_config(config: Mapping[str, Any], name: str = "the Keras model", examples: Any = None) -> KerasSource:
+    """From parsed `model.to_json()`, or from `model.get_config()`. There are no weights."""
+    try:
+        text = json.dumps(dict(config))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ForerunError(f"{name} is not plain JSON: {error}. Pass json.loads(model.to_json()).") from error
+    digests = (hashlib.sha256(text.encode()).hexdigest(),)
+    return KerasSource(name, digests, lambda: _Saved(files.parse_json(text, name), None, name), examples)
+
+
+def _digest(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES or not path.is_file():
+        raise ForerunError(f"{path} is not a plain file of at most {MAX_BYTES >> 30} GiB. Give model.to_json().")
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@lru_cache(maxsize=16)
+def _read(path: Path, weights: Path | None, digests: tuple[str, ...]) -> _Saved:
+    """`digests` is there so that an edited file is read again."""
+    config, has_weights = files.read_config(path)
+    return _Saved(config, weights or (path if has_weights else None), str(path))

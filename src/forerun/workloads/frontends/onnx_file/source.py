@@ -1,0 +1,96 @@
+"""An ONNX file as a source of graphs."""
+
+import hashlib
+import stat
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from forerun.errors import ForerunError
+from forerun.workloads.circuit.choices import Choices
+from forerun.workloads.frontends.source import Building, TorchSource
+from forerun.workloads.settings import Settings
+
+if TYPE_CHECKING:
+    from forerun.workloads.frontends.onnx_file.model import Model
+    from forerun.workloads.frontends.onnx_file.network import Network
+    from forerun.workloads.pytorch.subject import Inputs, Subject
+
+MAX_FILE_BYTES = 2**31  # protobuf's own limit
+
+
+class OnnxSource(TorchSource):
+    build_remedy = "Check the file with onnx.checker, or export it again."
+
+    def __init__(self, name: str, path: Path, examples: Any = None) -> None:
+        self._path = path
+        content = _content(path)
+        # Copies of a file that points to external data ("location") may each lie beside other data.
+        folder = str(path.parent.resolve()) if b"\n\x08location" in content else None
+        super().__init__(name, ("onnx", hashlib.sha256(content).hexdigest(), folder), examples)
+
+    @cached_property
+    def _model(self) -> "Model":
+        from forerun.workloads.frontends.onnx_file import folding, fusions, reading
+
+        model = reading.read(_content(self._path), self._path)
+        folding.fold(model)
+        fusions.fuse(model)
+        return model
+
+    @property
+    def _network(self) -> "Network":
+        return cast("Network", self.subject.module)
+
+    def build(self, building: Building) -> "Subject":
+        from forerun.workloads.frontends.onnx_file.assembly import assemble
+        from forerun.workloads.frontends.onnx_file.inputs import inputs_for
+        from forerun.workloads.pytorch.subject import Subject
+
+        model = self._model
+        with building():
+            network = assemble(model)
+        inputs = partial(inputs_for, model.inputs)
+        return Subject(network, inputs, assumptions=tuple(model.assumptions), warnings=tuple(model.warnings))
+
+    def _built(self, building: Building) -> "Subject":
+        """Whether a fixed batch can change has to be checked for a user's examples too."""
+        from forerun.workloads.frontends.onnx_file.inputs import with_batch_checked
+
+        subject = super()._built(building)
+
+        def checked(settings: Settings) -> "Inputs":
+            return with_batch_checked(self._network, subject.inputs_for(settings), settings)
+
+        return replace(subject, inputs_for=checked)
+
+    def real_subject(self) -> "Subject":
+        import psutil
+
+        # A small file can declare, or repeat, weights of any size.
+        needed = sum(tensor.nbytes for tensor in (*self._network.parameters(), *self._network.buffers()))
+        if needed > psutil.virtual_memory().available:
+            raise ForerunError(
+                f"The weights of {self.name} take {needed / 2**30:,.1f} GiB, more memory than is free here. "
+                "Use a larger machine; a prediction for a GPU or CPU needs no weights."
+            )
+        return super().real_subject()
+
+    def choices(self) -> Choices:
+        return Choices(layers=dict(self._network.choices), has_weights=not self._model.missing)
+
+    def code_files(self) -> list[str]:
+        return sorted(map(str, self._model.data_files))
+
+
+def _content(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ForerunError(f"{path} is not a plain file. Give the path of an .onnx file.")
+        if status.st_size > MAX_FILE_BYTES:
+            raise ForerunError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB, the limit. Save it with external data.")
+        return path.read_bytes()
+    except OSError as error:
+        raise ForerunError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -1,0 +1,103 @@
+"""From a module to a design: its arithmetic, its reuse factors, and what is counted of its weights."""
+
+import numpy as np
+import pytest
+import torch
+from designs import design, mlp, tiny
+from helpers import Lambda
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from forerun import ForerunError
+from forerun.workloads.circuit.census import digits_of
+from forerun.workloads.circuit.fixed import Fixed
+from forerun.workloads.circuit.reference import results_of
+from forerun.workloads.circuit.reuse import legal_reuse
+from forerun.workloads.circuit.summary import graph_of, summaries_of
+from forerun.workloads.frontends import source_of
+from forerun.workloads.graph import Graph
+
+
+@pytest.mark.parametrize(
+    ("text", "fixed"),
+    [
+        ("ap_fixed<8, 3>", (8, 3, True)),
+        ("ufixed<4,0,RND_CONV,SAT,0>", (4, 0, False)),
+        ("ac_fixed<8,-2,false>", (8, -2, False)),
+        ("AP_INT<5>", (5, 5, True)),
+    ],
+)
+def test_types_are_read_as_the_vendors_spell_them(text, fixed):
+    assert Fixed.parse(text) == fixed == Fixed.parse(str(Fixed(*fixed)))
+
+
+@pytest.mark.parametrize("text", ["fixed<8>", "fixed<0,0>", "fixed<99,3>", "float<8,3>"])
+def test_a_malformed_type_is_refused(text):
+    with pytest.raises(ForerunError, match="precision"):
+        Fixed.parse(text)
+
+
+@given(st.integers(1, 48), st.integers(1, 24), st.integers(1, 1500))
+def test_reuse_is_made_legal_as_hls4ml_does_it(fan_in, outputs, wanted):
+    backend = pytest.importorskip("hls4ml").backends.get_backend("Vitis")
+    valid = backend.get_valid_reuse_factors(fan_in, outputs)
+    assert legal_reuse(fan_in, outputs, wanted) == backend.get_closest_reuse_factor(valid, wanted)
+
+
+@given(st.integers(0, 2**40))
+def test_signed_digits_are_counted(number):
+    left, count = number, 0
+    while left:
+        left, count = (left - (2 - left % 4), count + 1) if left % 2 else (left // 2, count)
+    assert digits_of(np.array([number])).tolist() == [count]
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers"), [("7", "bxd9xr2xd4"), ("2x13", "c4k3pxm2xr1xc3k2s2xd5"), ("2x7x6", "c3k3s2pxbxa2xc4k1xgxd2")]
+)
+def test_a_wide_design_computes_what_the_module_does(shape, layers):
+    module, built = (
+        source_of(tiny(shape, layers)).real_subject().module,
+        design(tiny(shape, layers), precision="fixed<22,6>"),
+    )
+    sample = torch.randn(3, *map(int, shape.split("x")), generator=torch.Generator().manual_seed(0))
+    stored = (sample.movedim(1, -1).reshape(3, -1, sample.shape[1]) * 2**16).round().long().numpy()
+    assert results_of(built, stored)[:, 0] / 2**16 == pytest.approx(module.eval()(sample).detach().numpy(), abs=0.02)
+
+
+def test_what_nothing_reads_is_not_counted():
+    module = nn.Sequential(nn.Linear(3, 3, bias=False), nn.ReLU(), nn.Linear(3, 1, bias=False))
+    module[0].weight.data = torch.tensor([[7.0, 0, 1], [3, 3, 3], [0, 0, 0]]) / 8
+    module[2].weight.data = torch.tensor([[5.0, 0, 1]]) / 8
+    graph = graph_of(design(module, torch.zeros(1, 3), precision="fixed<6,3>"))
+    first, second = (block.census for block in summaries_of(Graph.from_bytes(graph.to_bytes(), "stored")))
+    # The second unit is never read, and the third is always zero.
+    assert (first.inputs, first.outputs, first.weights, first.digits) == (2, 1, 2, 3)
+    assert (second.weights, second.digits) == (1, 2)
+
+
+def test_the_callers_module_is_left_as_it_was():
+    module, sample = mlp()
+    design(module, sample)
+    assert module.training and not any(layer._forward_hooks for layer in module.modules())
+
+
+@pytest.mark.parametrize(
+    ("layer", "named"),
+    [
+        (nn.LayerNorm(4), r"layer 1 \(LayerNorm\) is not supported"),
+        (nn.Tanh(), r"layer 1 \(tanh\) is not supported by the Yosys flow"),
+        (Lambda(lambda _, x: x * x), "depend on the input"),
+    ],
+)
+def test_an_unsupported_layer_is_named(layer, named):
+    with pytest.raises(ForerunError, match=named):
+        design(nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2)), torch.zeros(1, 4))
+
+
+def test_weights_that_the_type_cannot_hold_are_reported():
+    module, sample = mlp()
+    module[0].weight.data *= 10
+    assert "are clipped" in " ".join(design(module, sample, precision="fixed<6,1>").warnings)
+    assert "rounds to zero" in " ".join(design(module, sample, precision="fixed<4,8>").warnings)

@@ -1,0 +1,106 @@
+"""Generated hardware, through a simulator and the real open tools."""
+
+import sys
+
+import numpy as np
+import pytest
+from designs import design, mlp, tiny
+
+import forerun
+from forerun import ForerunError
+from forerun.collectors.fpga import open_flow, yosys
+from forerun.collectors.fpga.hardware import Hardware
+from forerun.collectors.fpga.simulation import random_samples, simulate
+from forerun.collectors.fpga.tools import run_tool
+from forerun.collectors.jobs import is_out_of_memory
+from forerun.collectors.ray_executor import slots_of
+from forerun.collectors.timing import Method, TooSlowError
+from forerun.data.dataset import Dataset
+from forerun.devices import find_device
+from forerun.models.fpga.table import COSTS, tabulate
+from forerun.workloads.circuit.reference import results_of
+from forerun.workloads.circuit.summary import graph_of, summaries_of
+
+
+def prior(built, architecture="ultrascale+"):
+    return dict(zip(COSTS, tabulate(summaries_of(graph_of(built)), architecture).amounts.sum(0), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_the_hardware_is_bit_exact_and_takes_the_predicted_cycles(seed):
+    kind, io = ("mlp", "cnn1d", "cnn2d")[seed % 3], "stream" if seed % 2 else None
+    choices = [{"precision": "fixed<6,2>"}, {"precision": "fixed<9,3>", "reuse": 2 + seed}, {}][seed // 6]
+    built = design(
+        f"generated:tiny(kind={kind},weights=50,products=300,mixed={seed // 12},seed={seed})", io=io, **choices
+    )
+    samples = random_samples(built, 4)
+    simulated, expected = simulate(Hardware(built), built, samples), prior(built)
+    assert np.array_equal(simulated.results, results_of(built, samples))
+    assert (simulated.cycles, simulated.interval_cycles) == (expected["cycles"], expected["interval_cycles"])
+
+
+def test_an_unrolled_layer_takes_a_cycle_and_a_folded_one_its_reuse_and_three():
+    for reuse, cycles in ((1, 2), (2, 10)):
+        built = design(*mlp(), precision="fixed<8,3>", reuse=reuse)
+        simulated = simulate(Hardware(built), built, samples := random_samples(built, 3))
+        assert (simulated.cycles, simulated.interval_cycles) == (cycles, reuse)
+        assert len(np.unique(results_of(built, samples))) > 4
+
+
+@pytest.mark.parametrize("device", ["xcu250", "xc7k325t", "lfe5u-25f"])
+def test_a_folded_layer_takes_dsps_and_block_ram(device):
+    built, chip = design(tiny(80, "d3"), precision="fixed<10,2>", reuse=80), find_device(device)
+    costs, expected = open_flow.read(built, chip, Method(route=False)).costs, prior(built, chip.architecture)
+    assert (
+        (costs["dsp"], costs["bram"], costs["interval_cycles"]) == (3, 1, 80) == (expected["dsp"], expected["bram"], 80)
+    )
+    assert costs["ff"] == pytest.approx(expected["ff"], rel=0.05) and "fmax_mhz" not in costs
+
+
+def test_measure_synthesises_beside_the_prediction():
+    measured = forerun.measure(*mlp(), device="xcu250", precision="fixed<8,3>")
+    for name in ("lut", "ff", "cycles"):
+        assert measured.costs[name].value == pytest.approx(measured.predicted.costs[name].value, rel=0.15)
+    assert measured.costs["lut"].basis == "measured" and measured.to_dict()["fits"]
+    assert "Yosys's counts after logic synthesis" in repr(measured)
+
+
+def test_nextpnr_times_even_a_single_layer(forerun_cli):
+    answer = forerun_cli("measure", tiny(4, "d2"), "--device", "lfe5u-25f", "--precision", "fixed<5,2>", "--json").json
+    assert 40 < answer["costs"]["fmax_mhz"]["value"] < 300
+
+
+def test_a_campaign_stores_results_and_failures(forerun_cli, tmp_path):
+    (path := tmp_path / "c.toml").write_text(
+        f'device = "xcu250"\n[[jobs]]\nmodel = "{tiny(4, "d3")}"\nprecision = ["fixed<6,2>", "fixed<3,9>"]\n'
+    )
+    assert forerun_cli("collect", path, "--out", tmp_path / "rows", "--json").json["statuses"] == {"ok": 1, "failed": 1}
+    good, bad = sorted(Dataset(tmp_path / "rows").rows(), key=lambda row: not row.is_usable)
+    assert (good.settings.runtime, good.settings.stack[:6], good.costs["cycles"]) == ("yosys", "yosys-", 1)
+    assert "left only 0 LUTs" in bad.note and not bad.costs
+    assert "Costs are Yosys's counts" in (tmp_path / "rows/README.md").read_text()
+
+
+def test_ray_gives_each_core_a_synthesis_job():
+    kind, slots = slots_of([{"NodeID": "a", "Alive": True, "Resources": {"CPU": 3, "GPU": 1}}], "xcu250")
+    assert kind == "xcu250" and [slot.resources for slot in slots] == [{"num_cpus": 1}] * 3
+
+
+def test_a_tool_is_stopped_at_its_limits(tmp_path):
+    with pytest.raises(TooSlowError, match="over 1 s of processor time"):
+        run_tool("Spin", [sys.executable, "-c", "while 1: pass"], tmp_path, Method(tool_cpu_s=1))
+    with pytest.raises(ForerunError, match="ran out of memory") as caught:
+        run_tool("Hog", [sys.executable, "-c", "bytearray(2**30)"], tmp_path, Method(tool_memory_gib=0.2))
+    assert is_out_of_memory(caught.value)
+
+
+def test_a_tool_that_ends_well_with_nothing_is_a_failure(monkeypatch):
+    monkeypatch.setattr(yosys, "_YOSYS", "pass")
+    with pytest.raises(ForerunError, match="counted no cells"):
+        open_flow.read(design(tiny(4, "d2")), find_device("xcu250"), Method())
+
+
+def test_a_cell_that_was_not_mapped_is_a_failure():
+    assert yosys.costs_of({"$lut": 5, "RAM64M8": 1, "RAMB36": 2}) == {"lut": 13, "ff": 0, "dsp": 0, "bram": 4}
+    with pytest.raises(ForerunError, match=r"\$mul"):
+        yosys.costs_of({"$lut": 5, "$mul": 1})
