@@ -114,7 +114,9 @@ def test_a_mistake_is_named_with_its_line_before_anything_runs(forerun_cli, tmp_
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("collectors/*.toml")), ids=lambda path: path.stem
+    "path",
+    sorted(path for path in Path(__file__).parents[1].glob("collectors/*.toml") if "fpga" not in path.stem),
+    ids=lambda path: path.stem,
 )
 def test_every_shipped_campaign_plans_for_a_gpu_that_is_not_here(forerun_cli, path):
     jobs = [

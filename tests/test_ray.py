@@ -62,7 +62,13 @@ def test_each_gpu_is_a_slot_and_cpu_timing_takes_whole_nodes():
     ]
 
 
-def test_trials_run_on_the_clusters_nodes(cluster, tmp_path, monkeypatch):
+def test_syntheses_and_trials_run_on_the_clusters_nodes(cluster, tmp_path, monkeypatch):
+    (path := tmp_path / "c.toml").write_text(
+        'device = "xcu250"\n[[jobs]]\nmodel = "chain:tiny(shape=4,layers=d2)"\nreuse = [1, 2]'
+    )
+    assert collect(read_campaign(str(path)), designs := Dataset(tmp_path / "designs"), "ray").statuses == {"ok": 2}
+    assert len({row.details["ray_node"] for row in designs.rows()}) == 2
+
     monkeypatch.setattr("forerun.train.tuning.worker_pool", None)  # so none can run here
     recipe = made_up_recipe(made_up_dataset(tmp_path / "rows"), "lut")
     tuning = train_predictor(recipe, tmp_path / "out", run=Run(scores_test=False, trials=3, executor="ray")).tuning

@@ -8,12 +8,14 @@ from designs import design, mlp, tiny
 
 import forerun
 from forerun import ForerunError
+from forerun.collectors.campaign import read_campaign
 from forerun.collectors.fpga import open_flow, yosys
 from forerun.collectors.fpga.hardware import Hardware
 from forerun.collectors.fpga.simulation import random_samples, simulate
 from forerun.collectors.fpga.tools import run_tool
 from forerun.collectors.jobs import is_out_of_memory
 from forerun.collectors.ray_executor import slots_of
+from forerun.collectors.runner import dry_run
 from forerun.collectors.timing import Method, TooSlowError
 from forerun.data.dataset import Dataset
 from forerun.devices import find_device
@@ -79,6 +81,13 @@ def test_a_campaign_stores_results_and_failures(forerun_cli, tmp_path):
     assert (good.settings.runtime, good.settings.stack[:6], good.costs["cycles"]) == ("yosys", "yosys-", 1)
     assert "left only 0 LUTs" in bad.note and not bad.costs
     assert "Costs are Yosys's counts" in (tmp_path / "rows/README.md").read_text()
+
+
+def test_the_shipped_exemplars_are_the_campaigns_jobs():
+    jobs = dry_run(read_campaign("fpga-exemplar"), "xcu250")[0]
+    rows = Dataset.find("fpga-exemplar").rows()
+    assert {job.id for job in jobs} == {row.job for row in rows if row.is_usable} and len(rows) >= 30
+    assert {row.details["script"] for row in rows} == {yosys.script_digest()}  # or the labels would be stale
 
 
 def test_ray_gives_each_core_a_synthesis_job():

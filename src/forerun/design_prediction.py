@@ -47,7 +47,8 @@ class DesignPrediction(Prediction):
     def _facts(self) -> list[list[str]]:
         facts, shares = [["Imitates", self.chip.imitates]], self.shares
         for name, cost in self.costs.items():
-            unit = f" of {self.chip.bram_kb} Kb" if name == "bram" else _UNITS.get(name, "")
+            unit = f" blocks of {self.chip.bram_kb} Kb" if name == "bram" else _UNITS.get(name, "")
+            unit = unit.replace("s", "", cost.value == 1)
             share = f", {percent(shares[name])} of the chip" if shares.get(name) else ""
             facts.append([LABELS[name], f"{counted(cost.value)}{unit}{share}  ({_doubt(cost)})"])
         return [*facts, ["Fit", self.verdict or "not known"], ["Parameters", f"{self.workload.parameters:,}"]]

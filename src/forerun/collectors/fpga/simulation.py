@@ -3,12 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from amaranth.hdl import Fragment
 from amaranth.sim import Simulator
 
 from forerun.collectors.fpga.hardware import Hardware
 from forerun.workloads.circuit.design import Design, Integers
 from forerun.workloads.circuit.fixed import Fixed
 from forerun.workloads.circuit.schedule import interval_of, slots_of
+
+_STATEMENTS_PER_PIECE = 16
 
 
 class Simulated(NamedTuple):
@@ -49,7 +52,7 @@ def simulate(hardware: Hardware, design: Design, samples: Integers) -> Simulated
                 bench.set(hardware.data_in, sending.pop(0))
             await bench.tick()
 
-    simulator = Simulator(hardware)
+    simulator = Simulator(_in_pieces(hardware))
     simulator.add_clock(1e-8)
     simulator.add_testbench(run)
     simulator.run()
@@ -58,6 +61,16 @@ def simulate(hardware: Hardware, design: Design, samples: Integers) -> Simulated
         return Simulated(np.array(values), 0, 0)
     results = np.array(values[: wanted * len(samples)]).reshape(len(samples), last.after.pixels, -1)
     return Simulated(results, ends[wanted - 1] - starts[0], starts[1] - starts[0])
+
+
+def _in_pieces(hardware: Hardware) -> Fragment:
+    """The simulator runs all of a fragment's logic again whenever any of its signals changes."""
+    whole = Fragment.get(hardware, None)
+    logic = whole.statements.pop("comb")
+    for start in range(0, len(logic), _STATEMENTS_PER_PIECE):
+        whole.add_subfragment(piece := Fragment())
+        piece.add_statements("comb", logic[start : start + _STATEMENTS_PER_PIECE])
+    return whole
 
 
 def _packed(values: Integers, kind: Fixed) -> int:

@@ -1,6 +1,5 @@
 """From a design's corrected layers to its costs, and whether it fits."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from forerun.devices import Device
@@ -20,13 +19,12 @@ _ROUTABLE_SHARE = 0.8  # of the LUTs; a rule of thumb, beyond which routing ofte
 
 
 def design_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[str, ...]) -> Estimate:
-    runtime, costs, doubted = case.settings.runtime, dict[str, Cost](), defaultdict(list)
+    runtime, costs, reasons = case.settings.runtime, dict[str, Cost](), list[str]()
     for name in (name for name in COSTS if name in corrected.others):
-        if name == "fmax_mhz" and not corrected.others[name]:  # nothing is known of this architecture's timing
-            continue
-        costs[name], reasons = _cost(card.about(name), name, corrected, name in exact)
-        doubted[reasons].append(name)
-    warnings = [f"{', '.join(names)}: extrapolated, since {'; '.join(why)}." for why, names in doubted.items() if why]
+        if name != "fmax_mhz" or corrected.others[name]:  # only ECP5's timing is known
+            costs[name], own = _cost(card.about(name), name, corrected, name in exact)
+            reasons += own
+    warnings = [f"Figures are extrapolated: {'; '.join(dict.fromkeys(reasons))}."] * bool(reasons)
     if runtime != "yosys":
         warnings[:0] = hls4ml.likely_failures(case.blocks)
 
@@ -66,7 +64,8 @@ def _cost(card: Card, name: str, corrected: Corrected, is_exact: bool) -> tuple[
     unfamiliar_share = 0 if is_counted else float(parts @ (1 - corrected.times.trust)) / max(total, floor)
     is_sure = is_counted and (not total or name not in RESOURCES)
     spread = Spread(1, 1, ()) if is_sure else spread_of(card, problem, unfamiliar_share)
-    ends = (max(0.0, (total + floor) * factor - floor) for factor in (1, spread.low, spread.high))
+    least = float(name == "interval_cycles")
+    ends = (max(least, (total + floor) * factor - floor) for factor in (1, spread.low, spread.high))
     step = 0.01 if name == "fmax_mhz" else 0.5 if (name, problem.runtime) == ("bram", "vivado") else 1
     value, low, high = (round(round(end / step) * step, 2) for end in ends)
     basis: Basis = "extrapolated" if spread.reasons else "analytical" if is_exact or not total else "learned"

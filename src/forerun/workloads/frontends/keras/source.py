@@ -97,7 +97,7 @@ class KerasSource(TorchSource):
             load(module, plan, saved.arrays)
         shapes = tuple(filter(None, plan.inputs))
         own = Inputs.of_shapes(shapes) if len(shapes) == len(plan.inputs) else None
-        assumptions = ["The Keras model is costed as PyTorch would run the same layers."]
+        assumptions = ["On a GPU or CPU, a Keras model is costed as PyTorch would run the same layers."]
         if any(piece.result for piece in plan.pieces.values()) or any(
             weight.quantiser for stored in plan.stored.values() for weight in stored.values()
         ):
