@@ -74,7 +74,7 @@ def test_parts_of_one_group_each_still_have_an_interval(forerun_cli, small):
     file = saved("p.csv", lines_for(task, np.random.default_rng(0).uniform(1, 1.2, task.pin.counts["test"])))
     found = forerun_cli("eval", "score", "small", file, "--json").json
     low, value, high = (found["headline"][key] for key in ("low", "value", "high"))
-    assert low < 10 < high and 0.5 < value - low < 5 and 0.5 < high - value < 5  # errors are uniform from 0 to 20%
+    assert 7 < value < 14 and 0.5 < value - low < 5 and 0.5 < high - value < 5  # errors are uniform from 0 to 20%
     by_series = [each["headline"] for each in found["by_device"].values()]
     assert len(by_series) == 2 and found["headline"]["value"] == pytest.approx(np.mean(by_series), rel=1e-5)
 

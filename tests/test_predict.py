@@ -171,7 +171,8 @@ def test_names_stay_text_in_terminals_and_notebooks():
         ({"channels_last": "no"}, "Give True or False"),
         ({"tensor_parallel": 2}, "tensor_parallel is not supported yet"),
         ({"stack": "jax"}, "Give a torch version"),
-        ({"device": None}, "A device is a name or a path"),
+        ({"device": None}, "No device was given"),
+        ({"device": 4090}, "A device is a name or a path"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):

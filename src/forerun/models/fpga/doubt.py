@@ -10,13 +10,14 @@ _OTHER_ARCHITECTURE = math.log(1.5)
 _OTHER_VERSION = {"yosys": math.log(1.1), "hls4ml": math.log(1.6), "vivado": math.log(1.25)}
 _OTHER_STYLE = math.log(1.7)
 _ONLY_SINGLE_LAYERS = math.log(2.2)
+_REGISTERS_BETWEEN_LAYERS = math.log(5)  # no single layer shows them
 _GUESSED_WEIGHTS = math.log(1.6)
 _UNFAMILIAR_LAYER = math.log(1.6)
 _NOTABLE_SHARE = 0.2
 
 
-def spread_of(card: Card, problem: Problem, unfamiliar_share: float) -> Spread:
-    """`card` is about one cost."""
+def spread_of(card: Card, cost: str, problem: Problem, unfamiliar_share: float) -> Spread:
+    """`card` is about that cost."""
     device, style = problem.device, problem.step.precision
     nearest = min(
         card.regimes,
@@ -29,7 +30,7 @@ def spread_of(card: Card, problem: Problem, unfamiliar_share: float) -> Spread:
         "the weights had to be assumed": _GUESSED_WEIGHTS * problem.step.is_guessed,
     }
     if card.valid_range.get("launches", (0, 0))[1] == 1 and len(problem.family) > 1:
-        gaps["only single layers were measured"] = _ONLY_SINGLE_LAYERS
+        gaps["only single layers were measured"] = _REGISTERS_BETWEEN_LAYERS if cost == "ff" else _ONLY_SINGLE_LAYERS
     reasons = [reason for reason, gap in gaps.items() if gap]
     reasons += ["some layers are unlike any that were measured"] * (unfamiliar_share > _NOTABLE_SHARE)
     gap = math.hypot(*gaps.values(), _UNFAMILIAR_LAYER * unfamiliar_share)

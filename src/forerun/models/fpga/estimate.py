@@ -63,7 +63,7 @@ def _cost(card: Card, name: str, corrected: Corrected, is_exact: bool) -> tuple[
     is_counted = problem.runtime == "yosys" and (is_exact or not total)
     unfamiliar_share = 0 if is_counted else float(parts @ (1 - corrected.times.trust)) / max(total, floor)
     is_sure = is_counted and (not total or name not in RESOURCES)
-    spread = Spread(1, 1, ()) if is_sure else spread_of(card, problem, unfamiliar_share)
+    spread = Spread(1, 1, ()) if is_sure else spread_of(card, name, problem, unfamiliar_share)
     least = float(name == "interval_cycles")
     ends = (max(least, (total + floor) * factor - floor) for factor in (1, spread.low, spread.high))
     step = 0.01 if name == "fmax_mhz" else 0.5 if (name, problem.runtime) == ("bram", "vivado") else 1
