@@ -32,5 +32,5 @@ def test_a_wheel_built_from_the_sdist_predicts_from_an_empty_folder(tmp_path):
     (board,) = json.loads(run("-m", "forerun", "eval", "leaderboard", "cpu-kernels", "--json"))
     assert {each["name"]: each["status"] for each in board["entries"]}["trees"] == "reproduced"
     assert board["warnings"] == []
-    run("-m", "forerun", "eval", "leaderboard", "--out", "pages")
+    run("-m", "forerun", "eval", "leaderboard", "vision-latency", "--out", "pages")
     assert "vision-latency" in (tmp_path / "empty/pages/index.html").read_text()

@@ -32,6 +32,7 @@ _STYLE: Any = {
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442", "#999999")
 _MARKERS = "osD^vP*X"
 _MOST_POINTS = 5000
+_MOST_BOXES = 24  # of the families with the most rows; the page's table has the others
 _MOST_PANELS, _PANELS_ACROSS = 12, 4
 _LONGEST_LABEL = 32
 _LEAST_RATIO = 1e-3  # a prediction of zero is drawn here
@@ -111,6 +112,8 @@ def _plain_log_ticks(axis: Any, low: float, high: float, dense: bool = True, pre
 
 
 def _boxes(slices: Mapping[str, Slice]) -> Figure:
+    largest = sorted(slices, key=lambda name: -slices[name].rows)[:_MOST_BOXES]
+    slices = {name: each for name, each in slices.items() if name in largest}
     figure = Figure((6.4, 0.9 + 0.3 * len(slices)), layout="constrained")
     axes, ends = figure.subplots(), ("whislo", "q1", "med", "q3", "whishi")
     ratios = (1 + np.array([each.excess_percent for each in slices.values()]) / 100).clip(

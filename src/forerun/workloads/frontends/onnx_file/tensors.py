@@ -47,7 +47,7 @@ class Tensors:
             start = int(entries.get("offset", 0))
             if start < 0:
                 raise ValueError("negative offset")
-            return np.asarray(data[start : start + math.prod(shape) * dtype.itemsize]).view(dtype).reshape(shape)
+            return np.asarray(data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape))
         except KeyError as error:
             raise ForerunError(
                 f"The tensor {name!r:.200} has ONNX data type {tensor.data_type}, which Forerun cannot read. "
