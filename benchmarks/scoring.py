@@ -18,7 +18,7 @@ import torch
 
 import forerun
 
-GRAPHS, TURNS = 300, 7
+GRAPHS, TURNS = 64, 7
 
 
 def resnet(random):
