@@ -1,7 +1,7 @@
 """The device record."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +20,7 @@ FIGURES = (
     "l3_mib",
     "power_w",
     "launch_us",
+    "link_gb_s",
 )
 ARCHITECTURES = ("ultrascale+", "7-series", "ecp5")
 FPGA_COUNTS = ("lut", "ff", "dsp", "bram_18k")
@@ -81,6 +82,7 @@ class Device:
     l3_mib: float | None = None
     power_w: float | None = None
     launch_us: float | None = None  # the host's time for a layer that does next to no work
+    link_gb_s: float | None = None  # to the other GPUs of its machine, one way
     probed: bool = False  # the peaks and the bandwidth are rates that were reached, not a data sheet's
     peak_tflops: Mapping[str, float] = field(default_factory=dict)
     architecture: str = ""  # one of ARCHITECTURES
@@ -101,6 +103,13 @@ class Device:
     def stand_in(cls, name: str, kind: str) -> "Device":
         """For a device with no data sheet. The figures only give kernels their proportions; rows set the scale."""
         return cls(name=name, **_STAND_INS[kind])
+
+    def at_clock(self, clock_mhz: float | None) -> "Device":
+        """Locked as by `nvidia-smi -lgc`: the peaks follow the clock, and the memory keeps its own."""
+        if clock_mhz is None:
+            return self
+        peaks = {name: peak * clock_mhz / self.clock_mhz for name, peak in self.peak_tflops.items()}
+        return replace(self, clock_mhz=clock_mhz, peak_tflops=peaks)
 
     @cached_property
     def has_data_sheet(self) -> bool:
@@ -136,7 +145,7 @@ class Device:
                 f"{self.name} is an FPGA and has no {precision}{whose}. "
                 "Give a fixed-point type, as in --precision 'fixed<16,6>'."
             )
-        available = [name for name in ("fp32", "tf32", "fp16", "bf16") if name in self.peak_tflops]
+        available = [name for name in ("fp32", "tf32", "fp16", "bf16", "fp8") if name in self.peak_tflops]
         # Capture knows CUDA's autocast rules only.
         available += [f"amp-{name}" for name in available if "16" in name and self.kind == "gpu"]
         if precision not in available:
@@ -160,7 +169,7 @@ class Device:
         if self.kind == "fpga":
             facts: dict[str, Any] = self.figures()
         else:
-            facts = {key: getattr(self, key) for key in FIGURES}
+            facts = {key: getattr(self, key) for key in FIGURES if key != "link_gb_s" or self.link_gb_s}
             facts |= {"probed": self.probed, "peak_tflops": dict(self.peak_tflops)}
         return {
             "name": self.name,

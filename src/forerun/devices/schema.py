@@ -30,6 +30,7 @@ _RANGES = {
         "memory_gib": _Range(0.25, 4000, "GiB, not MiB or bytes", 24),
         "ecc_gib": _Range(0.01, 500, "GiB, not MiB or bytes", 1.5),
         "bandwidth_gb_s": _Range(10, 100_000, "GB/s, not TB/s, MB/s or bytes/s", 1008),
+        "link_gb_s": _Range(1, 20_000, "GB/s one way, not Gb/s or bytes/s", 450),
         **_SHARED,
     },
     "cpu": {

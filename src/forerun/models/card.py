@@ -91,9 +91,10 @@ class Card:
         if device.kind == "fpga":
             return any(seen.architecture == device.architecture for seen in self.devices.values())
         seen = self.devices.get(device.name)
-        return (
-            seen is not None and seen.figures() == replace(self.as_trained(device), launch_us=seen.launch_us).figures()
-        )
+        if seen is None:
+            return False
+        chip = replace(self.as_trained(device), launch_us=seen.launch_us, link_gb_s=seen.link_gb_s)
+        return seen.figures() == chip.figures()
 
     def as_trained(self, device: Device) -> Device:
         """A probe of a shared machine is noisy. If this is a machine that was trained on, its known figures serve."""

@@ -83,7 +83,9 @@ class Case:
         """`device` is this case's, as a predictor knows it."""
         if self.is_design:
             return Problem.of_design(self.blocks, self.graph.step, device, self.stack)
-        problem = Problem.of(self.launches, self.kernel_table, self.graph.step, device, self.stack)
+        problem = Problem.of(
+            self.launches, self.kernel_table, self.graph.step, device, self.stack, self.settings.clock_mhz
+        )
         if with_edges:
             problem = replace(problem, edges=edges_of(self.graph, self.launches))
         if with_memory and (peaks := replay(self.trace)):

@@ -49,11 +49,14 @@ class Domain:
     def inputs(self, problem: Problem) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The network's inputs for the nearest known kernels, and how far each is to be trusted, from 0 to 1."""
         kind, families = vocabulary_of(problem.device.kind).kinds.index(problem.device.kind), self.low.shape[1]
-        low, high, is_known = (each[kind].take(problem.family, 0) for each in self._bounds)
-        nearest = np.minimum(np.maximum(problem.features, low, out=low), high, out=low)
-        distance = np.abs(np.subtract(problem.features, nearest, out=high), out=high).max(1)
+        # The predictor may be older than the last families and features.
+        family, features = np.minimum(problem.family, families - 1), problem.features[:, : len(self.centre)]
+        low, high, is_known = (each[kind].take(family, 0) for each in self._bounds)
+        is_known &= family == problem.family
+        nearest = np.minimum(np.maximum(features, low, out=low), high, out=low)
+        distance = np.abs(np.subtract(features, nearest, out=high), out=high).max(1)
         found = np.zeros((len(nearest), families + nearest.shape[1]), np.float32)
-        found[np.arange(len(found)), problem.family] = 1
+        found[np.arange(len(found)), family] = 1
         np.divide(np.subtract(nearest, self.centre, out=nearest), self.spread, out=found[:, families:])
         return found, is_known / (1 + (distance / _HALF_TRUST_AT) ** 2)
 

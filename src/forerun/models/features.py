@@ -16,7 +16,7 @@ from forerun.workloads.graph import Tensor
 FAMILIES = (
     *("matmul", "bmm", "conv", "grouped_conv", "depthwise_conv", "attention", "recurrent"),
     *("batch_norm", "layer_norm", "group_norm", "softmax", "reduce", "max_pool", "avg_pool", "resample"),
-    *("elementwise", "copy", "concat", "pad", "gather", "foreach", "unknown"),
+    *("elementwise", "copy", "concat", "pad", "gather", "foreach", "unknown", "collective"),
 )
 SHAPE_FEATURES = (
     *("cpu", "compiled", "backward", "fused_ops", "bytes", "intensity", "window", "window_alignment"),
@@ -29,7 +29,7 @@ SHAPE_FEATURES = (
 _SHAPE_BLIND = ("elementwise", "copy", "foreach", "matmul")
 _HALF_TYPES = ("float16", "bfloat16")
 # Which of a device's peaks a kernel's arithmetic runs at.
-UNITS = ("vector", "float32", "float16", "bfloat16", "float64")
+UNITS = ("vector", "float32", "float16", "bfloat16", "float64", "float8_e4m3fn")
 QUANTITIES = ("flops", "bytes", "weight_bytes", "hidden_bytes", "elements", "tiles", "launches", "serial_steps")
 
 # ATen gives these a thread for each output pixel, and that thread loops over the batch and the channels.
@@ -75,7 +75,7 @@ def _main(kernel: Kernel) -> Tensor:
     call = kernel.call
     if kernel.work.family.endswith("conv"):
         return call.inputs[1 if call.kind.endswith("backward") else 0]
-    if kernel.work.family in ("attention", "recurrent"):
+    if kernel.work.family in ("attention", "recurrent") or call.kind == "_engine_mm":
         return call.inputs[0]
     return max(call.inputs or call.outputs, key=lambda tensor: tensor.bytes, default=Tensor((), (), "float32", 0))
 

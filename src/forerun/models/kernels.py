@@ -29,23 +29,28 @@ class Schedule:
     op_of: NDArray[np.intp]  # for each launch, its place in the graph
     host_s: Floats  # the host's time since the previous launch
     waits: NDArray[np.bool_]
-    compiled: bool
+    runtime: str  # "serving" replays a CUDA graph, which costs the host nothing
     convs_channels_last: bool  # the compiler changes their layout
     flops: int
 
+    @property
+    def compiled(self) -> bool:
+        return self.runtime == "compiled"
+
 
 def schedule(graph: Graph, runtime: str, device_kind: str) -> Schedule:
-    compiled = runtime == "compiled"
+    compiled, replayed = runtime == "compiled", runtime == "serving"
     per_op = _kernels_by_op(graph)
     launches = fusion.fuse(graph, [(k.call, k.work) for k in per_op]) if compiled else None
     kernels: list[Kernel] = []
     kernel_of, op_of, host_s, waits = [], [], [], []
-    pending_s, module = host.step_start_s(compiled), ""
+    pending_s, module = 0.0 if replayed else host.step_start_s(compiled), ""
     parts: dict[Any, list[int]] = {}
     for position, (op, kernel) in enumerate(zip(graph.ops, per_op, strict=True)):
         key: Any = id(kernel)
         if launches is None or op.phase == "optimizer":
-            pending_s += host.eager_s(op, kernel.call, kernel.work, device_kind, enters_module=op.module != module)
+            if not replayed:
+                pending_s += host.eager_s(op, kernel.call, kernel.work, device_kind, op.module != module)
             module = op.module
         elif position in launches:
             work, fused_ops = launches[position]
@@ -54,7 +59,7 @@ def schedule(graph: Graph, runtime: str, device_kind: str) -> Schedule:
         else:
             continue
         if key not in parts:
-            found = _launched_by(kernel, with_helpers=device_kind == "gpu" and not compiled)
+            found = _launched_by(kernel, with_helpers=device_kind == "gpu" and runtime == "eager")
             parts[key] = list(range(len(kernels), len(kernels) + len(found)))
             kernels += found
         for number, place in enumerate(parts[key]):
@@ -70,7 +75,7 @@ def schedule(graph: Graph, runtime: str, device_kind: str) -> Schedule:
         np.array(op_of, np.intp),
         np.array(host_s, np.float64),
         np.array(waits, np.bool_),
-        compiled,
+        runtime,
         compiled and fusion.prefers_channels_last(works, device_kind),
         sum(work.flops for work in works),
     )

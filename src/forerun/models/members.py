@@ -56,7 +56,7 @@ def ensemble_of(card: Card, arrays: _Arrays) -> Ensemble:
         for place, part in [(int(number), array)] if slash else enumerate(array):
             by_member[place][name or key] = part
     outputs, log_factors = tuple(card.fitted.get("outputs", [LATENCY])), log_factors_of(card.family)
-    if not log_factors or card.features != vocabulary_of(card.kind).names or not set(outputs) <= {*COSTS, HOST}:
+    if not log_factors or not vocabulary_of(card.kind).extends(card.features) or not set(outputs) <= {*COSTS, HOST}:
         raise ValueError("the weights do not fit the card")
     scales = Scales(card.devices, dict(card.fitted.get("scales", {})))
     encoding = Encoding(card.terms, outputs, scales, tuple(card.fitted.get("exact", ())))

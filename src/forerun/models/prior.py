@@ -26,6 +26,9 @@ _KERNEL_LATENCY_S = {"gpu": 2e-6, "cpu": 10e-6}
 _MEMORY_ROUND_TRIP_S = 0.3e-6
 _ELEMENTS_PER_CLOCK = 10  # per SM or core
 _MATRIX_FLOPS_PER_ISSUED_FLOP = 32
+PCIE_GB_S = 32  # for a device that states no link
+_LINK_REACHED = 0.6
+_COLLECTIVE_LATENCY_S = 8e-6
 _HIDDEN_SHARE = 0.03  # of any kernel's traffic, so that the correction has something to scale
 # A chip that promises many FLOPs a watt throttles: this gives 94% of peak on an RTX 3090 and 70% on an H100.
 _THROTTLING_W_PER_TFLOPS = 0.3
@@ -53,6 +56,9 @@ def roofline_s(table: KernelTable, device: Device, precision: str) -> NDArray[np
     memory_s = (weight_bytes + (traffic - weight_bytes) * missed) / bandwidth
     hidden_s = (hidden_bytes + _HIDDEN_SHARE * traffic) * np.sqrt(missed) / bandwidth
     latency_s = launches * _KERNEL_LATENCY_S[device.kind]
+    is_collective = table.family == FAMILIES.index("collective")
+    memory_s = np.where(is_collective, traffic / (_LINK_REACHED * 1e9 * (device.link_gb_s or PCIE_GB_S)), memory_s)
+    latency_s = np.where(is_collective, _COLLECTIVE_LATENCY_S, latency_s)
     issue_s = np.maximum(issue_s, serial_steps * _MEMORY_ROUND_TRIP_S)
     return np.stack([matrix_s, memory_s, issue_s, hidden_s, latency_s], axis=1)
 
@@ -77,9 +83,10 @@ def _sustained_flops(device: Device, precision: str) -> NDArray[np.float64]:
             peaks.get("fp16", plain),
             peaks.get("bf16", plain),
             peaks.get("fp64", fp32 / 2),
+            peaks.get("fp8", peaks.get("fp16", plain)),
         ]
     )
-    throttling = _THROTTLING_W_PER_TFLOPS * tflops.max() / device.power_w if device.power_w else 0.0
+    throttling = _THROTTLING_W_PER_TFLOPS * tflops[:-1].max() / device.power_w if device.power_w else 0.0
     reached = 1.0 if device.probed else _PEAK_REACHED[device.kind] / (1 + throttling)
     sustained: NDArray[np.float64] = tflops * 1e12 * reached
     return sustained

@@ -66,18 +66,27 @@ class Problem:
         return self.layer_costs[:, layers.COSTS.index(cost)]
 
     @classmethod
-    def of(cls, schedule: Schedule, table: KernelTable, step: Step, device: Device, stack: str) -> "Problem":
+    def of(
+        cls,
+        schedule: Schedule,
+        table: KernelTable,
+        step: Step,
+        device: Device,
+        stack: str,
+        clock_mhz: int | None = None,
+    ) -> "Problem":
+        running = device.at_clock(clock_mhz)
         return cls(
             table.family,
-            np.column_stack([table.features, prior.device_features(table, device)]),
-            prior.roofline_s(table, device, step.precision),
+            np.column_stack([table.features, prior.device_features(table, running)]),
+            prior.roofline_s(table, running, step.precision),
             table.quantities[:, QUANTITIES.index("flops")],
             schedule.kernel_of,
             schedule.host_s * (device.launch_us or host.USUAL_LAUNCH_US) / host.USUAL_LAUNCH_US,
             schedule.waits,
             device,
             stack,
-            "compiled" if schedule.compiled else "eager",
+            schedule.runtime,
             step,
         )
 

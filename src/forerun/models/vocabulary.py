@@ -15,6 +15,11 @@ class Vocabulary(NamedTuple):
     def names(self) -> tuple[str, ...]:
         return (*self.families, *self.features)
 
+    def extends(self, stored: tuple[str, ...]) -> bool:
+        """New families and features are only ever appended, so an older predictor reads the first of each."""
+        families = sum(name in self.families for name in stored[: len(self.families)])
+        return stored == (*self.families[:families], *self.features[: len(stored) - families])
+
 
 KERNELS = Vocabulary(("gpu", "cpu"), features.FAMILIES, network.FEATURES)
 LAYERS = Vocabulary(("fpga",), table.FAMILIES, table.FEATURES)

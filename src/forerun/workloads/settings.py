@@ -18,21 +18,22 @@ FPGA_RUNTIMES = {
 }
 CHOICES = {
     "mode": ("infer", "train"),
-    "precision": ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16"),
-    "runtime": ("eager", "compiled", *FPGA_RUNTIMES),
+    "precision": ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "fp8"),
+    "runtime": ("eager", "compiled", "serving", *FPGA_RUNTIMES),
     "optimizer": ("adamw", "adam", "sgd"),
     "attention": ("sdpa", "eager"),
     "sharding": ("ddp", "fsdp"),
     "strategy": ("latency", "resource"),
     "io": ("parallel", "stream"),
 }
-COUNTS = ("batch", "seq", "lora_rank", "devices", "reuse")
+COUNTS = ("batch", "seq", "lora_rank", "devices", "reuse", "clock_mhz")
 FPGA_ONLY = ("reuse", "strategy", "io")
 FLAGS = ("channels_last", "checkpointing", "reparameterize")
 MAX_COUNT = 2**24
 # Refused by name, since ignoring one would give a confident answer to another question.
 PLANNED = ("new_tokens", "weight_bits", "tensor_parallel")
-_TOOLS = {"yosys": ("yosys",), "hls4ml": ("vivado", "vitis"), "vivado": ("vivado", "vitis")}
+ENGINES = ("sglang", "vllm", "trtllm")  # the default first
+_TOOLS = {"yosys": ("yosys",), "hls4ml": ("vivado", "vitis"), "vivado": ("vivado", "vitis"), "serving": ENGINES}
 
 _INPUT_DTYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64", "bool")},
@@ -96,6 +97,7 @@ class Settings:
     reuse: int | None = None
     strategy: str | None = None
     io: str | None = None
+    clock_mhz: int | None = None  # to which a GPU is locked
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -122,8 +124,8 @@ class Settings:
 
     def for_capture(self) -> "Settings":
         """Without what acts on a graph only through the target, or only after capture."""
-        runtime = self.runtime if self.runtime in FPGA_RUNTIMES else "eager"
-        return replace(self, runtime=runtime, stack=None, sharding=None, devices=None)
+        runtime = "eager" if self.runtime == "compiled" else self.runtime
+        return replace(self, runtime=runtime, stack=None, sharding=None, devices=None, clock_mhz=None)
 
     def suited(self, kind: str, device: str, fpga_runtime: str | None = None) -> "Settings":
         """With an FPGA's runtime filled in. Ignoring a setting that the device has no use for would be a guess."""
@@ -170,6 +172,8 @@ class Target:
     def of(cls, kind: str, capability: tuple[int, int] | None, stack: str) -> "Target":
         if kind == "fpga":
             return cls(kind, ())
+        if stack.startswith(ENGINES):
+            return cls(kind)
         version = stack_version(stack)
         kernels: tuple[str, ...] = ("flash", "efficient")
         if version < (2, 0):
@@ -225,10 +229,11 @@ def _input_specs(value: Any) -> tuple[InputSpec, ...]:
 
 
 def _stack_name(value: Any) -> str:
-    if match := re.fullmatch(r"(yosys|vivado|vitis)[-_ ]*(\d{1,4}(?:\.\d{1,3}){1,2})", str(value).strip().lower()):
+    text = str(value).strip().lower()
+    if match := re.fullmatch(r"(yosys|vivado|vitis|sglang|vllm|trtllm)[-_ ]*(\d{1,4}(?:\.\d{1,3}){1,2})", text):
         return f"{match[1]}-{match[2]}"
     pattern = r"(?:(?:py)?torch[-_ =]*)?(\d\.\d{1,2})(?:\.(\d{1,2}))?(?:\+\w+)?"
-    if not (match := re.fullmatch(pattern, str(value).strip().lower())):
+    if not (match := re.fullmatch(pattern, text)):
         raise ForerunError(f"Cannot read the stack {value!r}. Give a torch version, like torch-2.4.")
     minor, patch = match.groups()
     return f"torch-{minor}" + (f".{patch}" if patch not in (None, "0") else "")

@@ -1,12 +1,12 @@
 """FLOPs and bytes of each operator. To cover a new operator, register one small formula."""
 
-from forerun.workloads.formulas import contractions, elementwise, movement, reductions
+from forerun.workloads.formulas import contractions, elementwise, engine, movement, reductions
 from forerun.workloads.formulas.registry import FORMULAS, Call, Matrices, Work
 from forerun.workloads.graph import Graph, Op
 
 __all__ = ["OVER_LISTS", "Call", "Matrices", "Work", "call_of", "count_flops", "work_of"]
 OVER_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")  # how the optimisers' operators start
-_REGISTERED_BY = (contractions, elementwise, movement, reductions)
+_REGISTERED_BY = (contractions, elementwise, engine, movement, reductions)
 
 
 def call_of(graph: Graph, op: Op) -> Call:

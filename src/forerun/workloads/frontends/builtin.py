@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ForerunError, did_you_mean, one_of
 from forerun.workloads.circuit.choices import Choices
+from forerun.workloads.frontends import engine_kernels
 from forerun.workloads.frontends.source import Building, TorchSource
 from forerun.workloads.frontends.tiny_shapes import drawn
-from forerun.workloads.settings import MAX_COUNT
+from forerun.workloads.graph import Graph
+from forerun.workloads.settings import MAX_COUNT, Settings, Target
 
 if TYPE_CHECKING:
     from forerun.workloads.pytorch.subject import Subject
 
 REQUIRED = -1
 MAX_CHAIN_WIDTHS = 1000
-_MAY_BE_ZERO = ("seed", "kv_heads", "causal", "batch_norm", "dropout", "softmax", "sparsity", "mixed")
+_MAY_BE_ZERO = ("seed", "kv_heads", "causal", "batch_norm", "dropout", "softmax", "sparsity", "mixed", "cached", "span")
 _CHAIN: dict[str, int | tuple[str, ...]] = {
     "widths": REQUIRED,
     "activation": ("relu", "leakyrelu", "prelu", "elu", "selu", "gelu", "silu", "mish", "softplus", "tanh", "identity"),
@@ -47,6 +49,10 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
         "width": REQUIRED,
         "op": ("add", "mul", "bias", "relu", "gelu", "silu", "sigmoid", "hardswish", "copy", "transpose", "cat"),
     },
+    "kernel:linear": {"tokens": REQUIRED, "outputs": REQUIRED, "inputs": REQUIRED},
+    "kernel:paged_attention": {"heads": REQUIRED, "tokens": 1, "cached": 0, "head_size": 128, "kv_heads": 0, "span": 0},
+    "kernel:experts": dict.fromkeys(("tokens", "width", "inner", "experts", "active"), REQUIRED),
+    "kernel:all_reduce": {"kibi_elements": REQUIRED, "devices": 2},
     **{f"generated:{kind}": {"seed": 0} for kind in ("mlp", "cnn", "transformer")},
     "chain:mlp": _CHAIN,
     "chain:cnn": _CHAIN | {"size": REQUIRED},
@@ -150,11 +156,16 @@ class BuiltinSource(TorchSource):
         pairs = re.findall(r"(\w+)=(\w+)", match[2] or "")
         given = {key: int(v) if v.isdecimal() and len(v) <= 12 else v for key, v in pairs}
         self._kind, spelled = _spelled_out(match[1], given)
-        self._parameters, self.is_kernel = checked(self._kind, spelled), self._kind.startswith("kernel:")
-        self.needs_stored_graph = not self.is_kernel and self._kind != "chain:tiny"
+        self._parameters = checked(self._kind, spelled)
+        self.needs_stored_graph = not self._kind.startswith(("kernel:", "chain:tiny"))
         name, self._is_searched = name_of(self._kind, spelled), self._kind.startswith("nas:")
         # The others are not cached: capturing one is as quick as reading it.
         super().__init__(name, name if self._is_searched else None, examples)
+
+    def capture(self, settings: Settings, target: Target) -> Graph:
+        if self._kind in engine_kernels.KINDS and target.kind == "gpu":
+            return engine_kernels.graph_of(self._kind, self._parameters, settings)
+        return super().capture(settings, target)
 
     def family(self) -> str:
         """Cells with the same operators, in any order, are near-copies."""
@@ -179,6 +190,8 @@ class BuiltinSource(TorchSource):
         from forerun.workloads.pytorch.subject import Inputs, Subject, shaped_inputs
 
         source, _, name = self._kind.partition(":")
+        if self._kind in engine_kernels.KINDS:
+            raise ForerunError(f"{self._kind} is a serving engine's: it can be predicted on a GPU, and not run.")
         if source == "kernel":
             return kernels.subject_of(name, self._parameters)
         with building():

@@ -27,7 +27,6 @@ class Source(ABC):
     name: str
     # All that defines the model, apart from library code; None if that cannot be listed, so it is not cached.
     identity: Any = None
-    is_kernel = False
     needs_stored_graph = True  # false if its name rebuilds it, and there are too many for a file each
     has_own_optimizer = False
 

@@ -1,0 +1,35 @@
+"""The kernels that `workloads.engine` builds."""
+
+import math
+
+from forerun.workloads.formulas.registry import Call, Matrices, Work, formula
+
+
+@formula("_engine_mm")
+def product(call: Call) -> Work:
+    """The weights may be a stack of experts', which share the rows out."""
+    (rows, k), (*stack, n, _) = call.inputs[0].shape, call.inputs[1].shape
+    matrices = Matrices(-(-rows // math.prod(stack)), n, k, math.prod(stack))
+    return Work("bmm" if stack else "matmul", 2 * rows * n * k, call.bytes, matrices=matrices)
+
+
+@formula("_paged_attention")
+def paged_attention(call: Call) -> Work:
+    """The query heads that share a key head are one product's rows. Requests count as if of one length."""
+    (queries, heads, head_size), (keys, kv_heads, _) = call.inputs[0].shape, call.inputs[1].shape
+    requests, pairs = call.attrs["requests"], call.attrs["pairs"]
+    rows = -(-queries // requests) * (heads // kv_heads)
+    matrices = Matrices(rows, -(-keys // requests), head_size, requests * kv_heads)
+    return Work("attention", 4 * heads * pairs * head_size, call.bytes, matrices=matrices, window=-(-pairs // queries))
+
+
+@formula("_engine_pass")
+def fused_pass(call: Call) -> Work:
+    return Work("elementwise", 2 * call.inputs[0].elements, call.bytes)
+
+
+@formula("all_reduce")
+def all_reduce(call: Call) -> Work:
+    """Its bytes are those that each device sends round a ring."""
+    devices = call.attrs["devices"]
+    return Work("collective", bytes=2 * call.inputs[0].bytes * (devices - 1) // devices, window=devices)
