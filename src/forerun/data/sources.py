@@ -20,6 +20,7 @@ _TIMEOUT_S = 30
 class PublicSource:
     name: str
     summary: str
+    importer: str  # like "timm:import_timm", a module of `forerun.data.importers` and its function
     licence: str
     credit: str
     url: str  # of the repository's root, at the pinned commit
