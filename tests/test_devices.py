@@ -59,9 +59,10 @@ RATES = {
         1024,
         2048,
         4,
-    ): "l4 l40s rtx6000-ada rtx-pro-6000 rtx-pro-6000-max-q rtx-pro-6000-server",
+    ): "h20 l4 l40s rtx6000-ada rtx-pro-6000 rtx-pro-6000-max-q rtx-pro-6000-server",
     (256, 256, 512, 512, 1024, 4): "l20 l40 rtx4070 rtx4080 rtx4090 rtx5070 rtx5080 rtx5090",
     (256, 2048, 4096, 4096, 8192, 256): "h100-sxm h100-pcie h100-nvl h200",
+    (256, 2048, 4096, 4096, 8192, 4): "h800",
     (256, 4096, 8192, 8192, 16384, 128): "b200",
     (256, 0, 1024, 512, 0, 64): "mi100",
     (256, 0, 1024, 1024, 0, 256): "mi210 mi250",
@@ -69,7 +70,8 @@ RATES = {
 }
 RATES_BY_NAME = {name: rates for rates, names in RATES.items() for name in names.split()}
 # NVIDIA quotes these cards' tensor peaks at a clock below the boost.
-TENSOR_CLOCK_MHZ = {"h100-sxm": 1830, "h200": 1830, "h100-pcie": 1620, "h100-nvl": 1545, "b200": 1856}
+TENSOR_CLOCK_MHZ = {"h100-pcie": 1620, "h100-nvl": 1545, "b200": 1856}
+TENSOR_CLOCK_MHZ |= dict.fromkeys(("h100-sxm", "h200", "h800", "h20"), 1830)
 
 GPUS = [device for device in catalogue() if device.kind == "gpu"]
 every_device = pytest.mark.parametrize("device", catalogue(), ids=lambda device: device.name)
@@ -129,6 +131,12 @@ def test_peaks_are_units_times_rate_times_clock(device):
         if rate:
             expected[precision] = device.sm_count * rate * clock / 1e6
     assert dict(device.peak_tflops) == pytest.approx(expected, rel=0.02)
+
+
+def test_every_gpu_states_its_link_one_way():
+    links = {device.name: device.link_gb_s for device in GPUS}
+    assert [links[name] for name in ("t4", "rtx4090", "a100-sxm-80gb", "h800", "h100-sxm")] == [16, 32, 300, 200, 450]
+    assert all(0 < device.link_gb_s < device.bandwidth_gb_s for device in GPUS)
 
 
 @pytest.mark.parametrize("device", GPUS, ids=lambda device: device.name)
