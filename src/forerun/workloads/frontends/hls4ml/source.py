@@ -6,26 +6,26 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import yaml
 
 from forerun.errors import ForerunError, did_you_mean, one_of
 from forerun.workloads.circuit.choices import Choices, LayerChoices
 from forerun.workloads.circuit.fixed import Fixed
+from forerun.workloads.circuit.lowering import USUAL_PRECISION
+from forerun.workloads.frontends.hls4ml import doubts
+from forerun.workloads.frontends.hls4ml.inference import with_inferred_results
+from forerun.workloads.frontends.hls4ml.yaml_file import MAX_YAML_BYTES, REMEDY, parse_yaml
 from forerun.workloads.frontends.keras import KerasSource, source_of_files
 from forerun.workloads.frontends.source import Building, TorchSource
+from forerun.workloads.settings import Settings
 
 if TYPE_CHECKING:
+    from forerun.workloads.circuit.network import Network
     from forerun.workloads.pytorch.subject import Subject
 
-MAX_YAML_BYTES = 2**20
-MAX_YAML_DEPTH = 32
-MAX_YAML_VALUES = 100_000  # with aliases expanded; long text counts as several
-
-_REMEDY = "Give the hls4ml_config.yml of an hls4ml project."
+_MODEL: tuple[str, ...] = ("HLSConfig", "Model")
 _IO = {"io_parallel": "parallel", "io_stream": "stream", "io_serial": "stream"}
 _STRATEGIES = {
     **dict.fromkeys(("latency", "distributedarithmetic", "da"), "latency"),
@@ -52,7 +52,8 @@ class _Target(NamedTuple):
 
     module: str
     name: str
-    classes: tuple[str, ...]  # none: it takes no settings
+    kind: str  # hls4ml's class; "" if it takes no settings
+    keras_class: str
     keys: dict[str, str]  # hls4ml's word for each precision that it has
 
 
@@ -60,11 +61,17 @@ class Hls4mlSource(TorchSource):
     def __init__(self, name: str, path: Path, examples: Any = None) -> None:
         try:
             if path.exists() and not path.is_file():
-                raise ForerunError(f"{path} is not a plain file. {_REMEDY}")
+                raise ForerunError(f"{path} is not a plain file. {REMEDY}")
             with path.open("rb") as stream:
                 text = stream.read(MAX_YAML_BYTES + 1)
         except OSError as error:
-            raise ForerunError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
+            raise ForerunError(f"Cannot read {path}: {error.strerror}. {REMEDY}") from error
+        # hls4ml writes the whole module into the file, so it is seldom within the limits.
+        if re.search(rb"^PytorchModel:", text, re.MULTILINE):
+            raise ForerunError(
+                f"{path} is for a PyTorch model, which is code. Give FILE.py:CALLABLE, with --runtime hls4ml and "
+                "the configuration's --precision, --reuse and --strategy."
+            )
         self._path, self._config = path, parse_yaml(text, str(path))
         self._warnings: list[str] = []
         self._model = self._named_model(examples)
@@ -73,8 +80,17 @@ class Hls4mlSource(TorchSource):
         self.build_remedy = self._model.build_remedy
 
     def build(self, building: Building) -> "Subject":
-        subject = self._model.build(building)
-        return replace(subject, warnings=(*subject.warnings, *self._warnings, *self._unused_names()))
+        return self._model.build(building)
+
+    def network(self, settings: Settings) -> "Network":
+        """Only an FPGA's answer depends on the configuration, so only that is warned about it."""
+        network = super().network(settings)
+        places = [(), ("HLSConfig",), _MODEL, *(keys for level in self._levels.values() for keys in level.values())]
+        sections = {keys: self._section(*keys) for keys in places}
+        own = [*doubts.unmodelled(sections), *doubts.misplaced(sections), *self._unused_names(), *self._unused_types()]
+        if not isinstance(self._model, KerasSource) and self._automatic:
+            own.append("Results of type auto are given the default precision. hls4ml makes them wider: write them out.")
+        return replace(network, warnings=(*network.warnings, *self._warnings, *own))
 
     def require_known(self) -> None:
         self._model.require_known()
@@ -93,9 +109,7 @@ class Hls4mlSource(TorchSource):
 
         config, keys = self._config, ("OnnxModel", "KerasModel", "KerasJson", "KerasH5")
         if not isinstance(config, dict) or not (key := next((key for key in keys if config.get(key)), None)):
-            if isinstance(config, dict) and "PytorchModel" in config:
-                raise ForerunError(f"{self._path} is for a PyTorch model, which is code. Give FILE.py:CALLABLE.")
-            raise ForerunError(f"{self._path} names no model under {one_of(keys)}. {_REMEDY}")
+            raise ForerunError(f"{self._path} names no model under {one_of(keys)}. {REMEDY}")
         file, places = self._find(key)
         if file is None:
             raise ForerunError(
@@ -159,13 +173,30 @@ class Hls4mlSource(TorchSource):
         ]
         if not unused:
             return []
-        listed = ", ".join(name[:60] for name in unused[:5]) + f" and {len(unused) - 5} more" * (len(unused) > 5)
+        listed = doubts.listed(name[:60] for name in unused)
         hint = did_you_mean(unused[0], names.values())
         return [f"The configuration has settings for layers that the model lacks: {listed}.{hint}"]
 
+    def _unused_types(self) -> list[str]:
+        given = self._levels["LayerType"].keys() - {_folded(target.kind) for target in self._targets} - {"inputlayer"}
+        meant = {f"{each.keras_class} ({each.kind})" for each in self._targets if _folded(each.keras_class) in given}
+        listed = ", ".join(sorted(meant))
+        return [f"LayerType takes hls4ml's own classes, so these have no effect there or here: {listed}."] * bool(meant)
+
+    @cached_property
+    def _automatic(self) -> set[str]:
+        """The modules whose result hls4ml is to infer."""
+        targets = (target for target in self._targets if target.kind)
+        return {each.module for each in targets if self._precision(self._places(each), "result") == (None, True)}
+
+    def _places(self, target: _Target) -> list[tuple[str, ...]]:
+        """hls4ml's order: the layer's name, then its class. The model comes after them."""
+        words = {"LayerName": target.name, "LayerType": target.kind}
+        return [keys for level, word in words.items() if (keys := self._levels[level].get(_folded(word)))]
+
     @cached_property
     def _choices(self) -> Choices:
-        own, model = self._model.choices(), list[tuple[str, ...]]([("HLSConfig", "Model")])
+        own, model = self._model.choices(), [_MODEL]
         io = self._config.get("IOType") or "io_parallel"
         if str(io).lower() not in _IO:
             raise self._fault(("IOType",), io, "Give io_parallel or io_stream.")
@@ -174,11 +205,15 @@ class Hls4mlSource(TorchSource):
             raise self._fault(("Part",), part, "Give a part's name, like xcu250-figd2104-2L-e.")
         layers = dict(own.layers)
         for target in self._targets:
-            if target.classes:
+            if target.kind:
                 layers[target.module] = self._layer(target, own.layers.get(target.module, LayerChoices()))
+        default = self._precision(model, "default")[0] or own.precision
+        if isinstance(self._model, KerasSource) and self._automatic:
+            usual, widest = default or USUAL_PRECISION, self._precision([], "maximum")[0]
+            layers = with_inferred_results(self._model.plan, layers, self._automatic, usual, widest)
         return replace(
             own,
-            precision=self._precision(model, "default")[0] or own.precision,
+            precision=default,
             reuse=self._reuse(model),
             strategy=self._strategy(model) or "latency",
             io=_IO[io.lower()],
@@ -188,10 +223,7 @@ class Hls4mlSource(TorchSource):
         )
 
     def _layer(self, target: _Target, own: LayerChoices) -> LayerChoices:
-        """hls4ml's order: the layer's name, then its class, then the model."""
-        by_name, by_class = self._levels["LayerName"], self._levels["LayerType"]
-        found = [by_name.get(_folded(target.name)), *(by_class.get(_folded(kind)) for kind in target.classes)]
-        places = [keys for keys in found if keys]
+        by_name, places = self._levels["LayerName"], self._places(target)
         asked = {field: self._precision(places, key) for field, key in target.keys.items()}
         weight, bias = (asked[field][0] if field in asked else None for field in ("weight", "bias"))
         result, is_given = asked["result"]
@@ -206,7 +238,7 @@ class Hls4mlSource(TorchSource):
 
     def _precision(self, places: list[tuple[str, ...]], key: str) -> tuple[Fixed | None, bool]:
         """The type, which is None for "auto", and whether one was given. The model's default is not a layer's."""
-        for keys in dict.fromkeys((*places, ("HLSConfig", "Model"))):
+        for keys in dict.fromkeys((*places, _MODEL)):
             given = self._section(*keys).get("Precision")
             given = given if isinstance(given, dict) else {"default": given}
             if (text := given.get(key) or (given.get("default") if keys in places else None)) is None:
@@ -247,7 +279,7 @@ def _target(module: str, name: str, kind: str, keras_class: str = "") -> _Target
     if keras_class == "InputLayer" or "Separable" in keras_class or "Depthwise" in keras_class:
         own = keras_class.removeprefix("Q").removesuffix("Layer")
     is_passing = any(word in kind or word in keras_class for word in _PASSING)
-    return _Target(module, name, () if is_passing else (own, keras_class or own), keys)
+    return _Target(module, name, "" if is_passing else own, "" if is_passing else keras_class, keys)
 
 
 def _keras_targets(source: KerasSource) -> Iterator[_Target]:
@@ -265,76 +297,3 @@ def _targets(source: TorchSource) -> Iterator[_Target]:
     for name, module in source.subject.module.named_modules():
         if name:
             yield _target(name, name, type(module).__name__)
-
-
-class _Open(NamedTuple):
-    """A list or mapping whose end is still to come."""
-
-    start: Any
-    items: list[Any]
-    values_before: int
-
-
-@lru_cache(maxsize=16)
-def parse_yaml(text: bytes, origin: str) -> Any:
-    """Dicts, lists, strings and None. Tags, `!keras_model` and Python's among them, are read past and never acted on.
-
-    It is built from the parser's events, so that a limit stops it at once. The result is shared: leave it unchanged.
-    """
-    if len(text) > MAX_YAML_BYTES:
-        raise ForerunError(f"{origin} is over {MAX_YAML_BYTES >> 20} MiB. {_REMEDY}")
-    stack, values = [_Open(None, [], 0)], 0
-    anchors: dict[str | None, tuple[Any, int, int]] = {}  # the value, its count of values and its depth
-    depths = [0]  # of the deepest item so far in each open collection
-    for event in _events(text, origin):
-        if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Open(event, [], values))
-            depths.append(0)
-            values, depth = values + 1, 0
-        elif isinstance(event, yaml.CollectionEndEvent | yaml.NodeEvent):
-            if isinstance(event, yaml.CollectionEndEvent):
-                (start, items, before), depth = stack.pop(), depths.pop() + 1
-                value: Any = _mapping(items) if isinstance(start, yaml.MappingStartEvent) else items
-                anchors[start.anchor] = value, values - before, depth
-            elif isinstance(event, yaml.ScalarEvent):
-                value = None if event.implicit[0] and event.value.lower() in ("", "~", "null") else event.value
-                value, size, depth = anchors[event.anchor] = value, 1 + len(event.value) // 64, 0
-                values += size
-            elif event.anchor in anchors:
-                value, size, depth = anchors[event.anchor]
-                values += size
-            else:
-                raise ForerunError(f"{origin} uses *{event.anchor:.40} before that is complete. Write the value out.")
-            stack[-1].items.append(value)
-            depths[-1] = max(depths[-1], depth)
-        else:
-            continue
-        if len(stack) - 1 + depth > MAX_YAML_DEPTH:
-            raise ForerunError(f"{origin} nests over {MAX_YAML_DEPTH} levels deep. {_REMEDY}")
-        if values > MAX_YAML_VALUES:
-            raise ForerunError(f"{origin} has over {MAX_YAML_VALUES:,} values, with its aliases expanded. {_REMEDY}")
-    documents = [document for document in stack[0].items if document is not None]
-    if documents[1:]:
-        raise ForerunError(f"{origin} holds {len(documents)} YAML documents. Keep one configuration in a file.")
-    return documents[0] if documents else None
-
-
-def _events(text: bytes, origin: str) -> Iterator[Any]:
-    try:
-        yield from yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.MarkedYAMLError as error:
-        place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        raise ForerunError(
-            f"{origin} is not valid YAML: {error.problem}{place}. Repair it; indent with spaces."
-        ) from error
-    except yaml.YAMLError as error:
-        raise ForerunError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
-
-
-def _mapping(items: list[Any]) -> dict[str, Any]:
-    mapping = {str(key): value for key, value in zip(items[::2], items[1::2], strict=True)}
-    merged = mapping.pop("<<", None)
-    for other in merged if isinstance(merged, list) else [merged]:
-        if isinstance(other, dict):
-            mapping.update({key: value for key, value in other.items() if key not in mapping})
-    return mapping
