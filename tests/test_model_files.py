@@ -74,6 +74,40 @@ def test_quantisers_set_a_layers_type(tmp_path):
         assert np.array_equal(first.weights, np.rint(FIRST * 8).clip(-8, 7))
 
 
+def test_a_clip_between_quantize_and_dequantize_sets_the_width(tmp_path):
+    ends = {"step": np.float32(0.125), "zero": np.int8(0), "low": np.int8(-7), "high": np.int8(7), "w": FIRST}
+    nodes = [helper.make_node("MatMul", ["xd", "wd"], ["y"])]
+    for name in "xw":
+        nodes += [
+            helper.make_node("QuantizeLinear", [name, "step", "zero"], [f"{name}q"]),
+            helper.make_node("Clip", [f"{name}q", "low", "high"], [f"{name}c"]),
+            helper.make_node("DequantizeLinear", [f"{name}c", "step", "zero"], [f"{name}d"]),
+        ]
+    ports = ([helper.make_tensor_value_info(name, 1, ["batch", size])] for name, size in (("x", 6), ("y", 8)))
+    stored = [numpy_helper.from_array(np.array(value), name) for name, value in ends.items()]
+    onnx.save(helper.make_model(helper.make_graph(nodes, "net", *ports, stored)), tmp_path / "q.onnx")
+    (block,) = design(tmp_path / "q.onnx").blocks
+    assert block.weight == block.operands[0] == Fixed(4, 1)
+    assert np.array_equal(block.weights, np.rint(FIRST * 8).clip(-7, 7))
+
+
+def test_json_that_was_dumped_as_a_string_is_read(tmp_path):
+    assert design(save_json(tmp_path / "m.json", json.dumps(keras_config()))).parameters == 83
+
+
+def test_bfloat16_weights_are_read(tmp_path):
+    with h5py.File(path := save_h5(tmp_path / "m.h5"), "a") as file:
+        del file[name := "model_weights/fc1/fc1/kernel:0"]
+        file[name] = np.full(FIRST.shape, 0xBFC0, "<u2").view("V2")  # -1.5
+    assert (design(path, precision="fixed<8,3>").blocks[0].weights == -48).all()
+
+
+def test_a_model_that_keras_quantised_is_not_costed_as_floats(tmp_path):
+    policy = {"class_name": "QuantizedDTypePolicy", "config": {"mode": "int8", "source_name": "float32"}}
+    with pytest.raises(ForerunError, match=r"fc1.*int8_from_float32"):
+        forerun.predict(save_json(tmp_path / "m.json", keras_config(version=3, dtype=policy)), device="t4")
+
+
 def test_a_configuration_sets_each_layer(tmp_path):
     first, _, second = design(save_project(tmp_path), runtime="hls4ml").blocks
     assert (first.weight, first.reuse, first.strategy) == (Fixed(16, 6), 1, "latency")

@@ -27,7 +27,7 @@ def is_keras_json(path: Path) -> bool:
         head = _head(path, 2**20).replace(b"\0", b"") if path.is_file() else b""  # UTF-16 has the zeros
     except (OSError, ValueError):
         return False
-    return b'"class_name"' in head and not re.search(rb'"(model_type|architectures)"\s*:', head)
+    return bool(re.search(rb'"class_name\\?"', head)) and not re.search(rb'"(model_type|architectures)"\s*:', head)
 
 
 def parse_json(text: bytes | str, origin: str) -> Any:
@@ -71,7 +71,9 @@ def read_config(path: Path) -> tuple[Any, bool]:
         raise ForerunError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     if path.suffix.lower() != ".json":
         raise ForerunError(f"{path} is neither an HDF5 file nor a .keras archive. {_SAVE_AGAIN}")
-    return parse_json(_head(path, MAX_JSON_BYTES + 1), str(path)), False
+    config = parse_json(_head(path, MAX_JSON_BYTES + 1), str(path))
+    # json.dump(model.to_json(), file) writes the JSON as one string.
+    return parse_json(config, str(path)) if isinstance(config, str) else config, False
 
 
 def read_weights(path: Path) -> hdf5.Weights:

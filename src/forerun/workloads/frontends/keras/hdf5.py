@@ -54,13 +54,19 @@ def read_config(path: Path) -> tuple[bytes | str, bool]:
 def read_weights(content: Path | io.BytesIO, path: Path) -> Weights:
     with _checked(content, path) as (file, datasets):
         root = "model_weights/" if "model_weights" in file else ""
-        arrays = {name: file[name][()] for name in datasets if name.startswith(root) and name[:9] != "optimizer"}
+        arrays = {name: _values(file[name]) for name in datasets if name.startswith(root) and name[:9] != "optimizer"}
         group = file[root or "/"]
         listed = {
             layer: [f"{root}{layer}/{name}" for name in _names(group[layer].attrs, "weight_names")]
             for layer in _names(group.attrs, "layer_names")
         }
         return Weights(arrays, listed or None)
+
+
+def _values(dataset: Any) -> "NDArray[Any]":
+    values: NDArray[Any] = dataset[()]
+    # HDF5 has no bfloat16, the upper half of a float32, so Keras stores it as opaque bytes.
+    return (values.view("<u2").astype("<u4") << 16).view("<f4") if values.dtype.kind == "V" else values
 
 
 def _names(attributes: Any, key: str) -> list[str]:
@@ -113,7 +119,7 @@ def _datasets(file: Any, path: Path) -> list[str]:
             raise refusal(name, "needs a compression plug-in")
         chunk = storage.get_chunk() if storage.get_layout() == h5d.CHUNKED else ()
         declared_bytes += max(math.prod(dataset.shape or ()), math.prod(chunk)) * dataset.dtype.itemsize
-        if dataset.dtype.kind in "fiu" and dataset.shape is not None:
+        if (dataset.dtype.kind in "fiu" or dataset.dtype == "V2") and dataset.shape is not None:
             names.append(name.decode())
     require_plausible(declared_bytes, path)
     return names

@@ -90,11 +90,18 @@ def plan_of(model: Model, origin: str) -> Plan:
         plan.inputs = [None] * len(model.inputs)
         inputs = [_input(b, model.layers[ref.layer], slot, origin) for slot, ref in enumerate(model.inputs)]
         plan.outputs = [b.laid_out(value, moved=False).slot for value in lowered(model, inputs)]
-        policy = next((layer.config.get("dtype") for layer in plan.stored), None)
-        plan.precision = _POLICIES.get(str(policy["config"].get("name") if isinstance(policy, dict) else policy))
+        plan.precision = next((_POLICIES.get(_policy(layer)) for layer in plan.stored), None)
     if sum(math.prod(weight.shape) for stored in plan.stored.values() for weight in stored.values()) > MAX_WEIGHTS:
         raise ForerunError(f"{origin} has over {MAX_WEIGHTS:,} weights. Check its sizes, or {_IN_PYTORCH}.")
     return plan
+
+
+def _policy(layer: Layer) -> str:
+    """Like "mixed_float16", or "int8_from_float32" after model.quantize()."""
+    if not isinstance(policy := layer.config.get("dtype"), dict):
+        return str(policy)
+    config = policy["config"]
+    return f"{config['mode']}_from_{config.get('source_name')}" if "mode" in config else str(config.get("name"))
 
 
 def _input(b: Builder, layer: Layer, slot: int, origin: str) -> Value:
@@ -117,6 +124,8 @@ def _lower(b: Builder, layer: Layer, inputs: list[Value]) -> Value:
         raise UnsupportedError("code of its own" if "Lambda" in layer.kind else "")
     if not inputs or (len(inputs) > 1 and lower not in (layers.merge, layers.concatenate)):
         raise UnsupportedError("a constant operand, or an input besides its first")
+    if "_from_" in (policy := _policy(layer)):
+        raise UnsupportedError(f"the policy {policy!r:.60} of model.quantize()")
     b.layer = layer
     if len((value := lower(b, *inputs)).shape) > MAX_RANK:
         raise UnsupportedError(f"over {MAX_RANK} dimensions")

@@ -67,7 +67,7 @@ class Model:
 def model_of(entry: Any, path: tuple[str, ...] = (), store: str = "", trainable: bool = True) -> Model:
     """`entry` is what `to_json` writes, or what `get_config` returns."""
     if isinstance(entry, dict) and "class_name" in entry and entry["class_name"] not in _MODELS:
-        raise UnsupportedError(f"a {entry['class_name']!s:.60}, whose structure is in its Python code")
+        raise UnsupportedError(f"of the class {entry['class_name']!r:.60}, whose structure is in its Python code")
     config = entry.get("config", entry) if isinstance(entry, dict) else entry
     config = {"layers": config} if isinstance(config, list) else config  # a Sequential, before Keras 2.2.3
     if not isinstance(config, dict) or not config.get("layers"):

@@ -1,5 +1,7 @@
 """Works out constants once, and marks what follows from shapes alone."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from forerun.workloads.frontends.onnx_file import host, quantisers
@@ -11,6 +13,7 @@ _MAX_SHAPE_LENGTH = 8
 
 
 def fold(model: Model) -> None:
+    _absorb_clips(model)
     _check_pairs(model)
     stored = sum(array.size for name, array in model.constants.items() if name not in model.missing)
     allowance = host.Allowance(host.MAX_ELEMENTS + _PASSES_OVER_WEIGHTS * stored)
@@ -49,6 +52,26 @@ def fold(model: Model) -> None:
             "the scale is not one power of two, or there is a zero point. Widths and integer weights are kept, at the "
             "nearest such scale, and rescaling is not costed."
         )
+
+
+def _absorb_clips(model: Model) -> None:
+    """Brevitas writes a width under 8 bits as a Clip of the integers. It becomes the `limits` of the nodes around."""
+    nodes, readers = {node.outputs[0]: node for node in model.nodes}, defaultdict[str, list[Node]](list)
+    for node in model.nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+    for clip in (node for node in model.nodes if node.op == "Clip"):
+        source, result, ends = clip.input(0), clip.outputs[0], [model.constants.get(name) for name in clip.inputs[1:]]
+        limits = {"limits": [end.item() for end in ends if end is not None and end.size == 1 and not is_float(end)]}
+        is_inside = {node.op for node in readers[result]} == {"DequantizeLinear"} and result not in model.outputs
+        if len(limits["limits"]) != 2 or not is_inside or len(readers[source]) > 1:
+            continue
+        del nodes[result]
+        for node in readers[result]:
+            nodes[node.outputs[0]] = node._replace(inputs=(source, *node.inputs[1:]), attrs={**node.attrs, **limits})
+        if source in nodes:
+            nodes[source] = nodes[source]._replace(attrs={**nodes[source].attrs, **limits})
+    model.nodes = list(nodes.values())
 
 
 def _check_pairs(model: Model) -> None:

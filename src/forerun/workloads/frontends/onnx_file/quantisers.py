@@ -50,7 +50,7 @@ def apply(node: Node, model: Model, allowance: Allowance) -> bool:
         allowance.spend(node, math.prod(np.broadcast_shapes(x.shape, grid.scale.shape, grid.zero.shape)))
         codes = np.asarray(grid.encode(x))
         if node.op == "QuantizeLinear":
-            model.constants[result] = codes.astype(f"{'' if grid.codes.signed else 'u'}int{width}")
+            model.constants[result] = codes.astype(grid.zero.dtype)
             return True
         steps = codes.astype(np.float32) - grid.zero.astype(np.float32)
         dtype = x.dtype if is_float(x) else grid.scale.dtype
@@ -114,11 +114,13 @@ def _linear_grid(node: Node, model: Model, x: Array | None) -> _Grid:
         zero = np.zeros((), DTYPES[node.attrs.get("output_dtype") or 2])
     else:
         zero = np.zeros((), np.uint8 if x is None else x.dtype)
-    codes = Fixed(8 * zero.itemsize, 8 * zero.itemsize, zero.dtype.kind == "i")
+    low, high = node.attrs.get("limits") or Fixed(8 * zero.itemsize, 0, zero.dtype.kind == "i").limits
+    width = max(1, max(high, ~low).bit_length() + (low < 0))
+    codes = Fixed(width, width, low < 0)
     if x is not None and scale.size > 1:
         shape = [1] * x.ndim
         shape[node.attrs.get("axis", 1)] = -1
         scale, zero = scale.reshape(shape), zero.reshape(shape)
     if node.op == "DequantizeLinear":
-        return _Grid(scale, zero, codes, lambda x: x)
-    return _Grid(scale, zero, codes, lambda x: np.clip(np.rint(x / scale) + zero, *codes.limits))
+        return _Grid(scale, zero, codes, lambda x: np.clip(x, low, high))
+    return _Grid(scale, zero, codes, lambda x: np.clip(np.rint(x / scale) + zero, low, high))
