@@ -127,7 +127,7 @@ def test_a_sweep_marks_what_nothing_beats(forerun_cli, tmp_path):
 
 def test_a_sweep_goes_on_past_a_type_that_cannot_be_built():
     swept = forerun.sweep(*mlp(), device="xcu250", precision=["fixed<8,3>", "fixed<40,8>"], reuse=1)
-    assert len(swept.designs) == len(swept.front) == 1 and "fixed<40,8> is left out" in repr(swept)
+    assert len(swept.designs) == len(swept.front) == 1 and "Left out: fixed<40,8>. The layer" in repr(swept)
     with pytest.raises(forerun.ForerunError, match="is for FPGAs"):
         forerun.sweep(*mlp(), device="t4")
 

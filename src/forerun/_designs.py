@@ -1,6 +1,8 @@
 """The questions that only an FPGA has: a sweep, and a real synthesis."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 MAX_DESIGNS = 400
 _USUAL_PRECISIONS = ("fixed<4,2>", "fixed<6,2>", "fixed<8,3>", "fixed<12,4>", "fixed<16,6>")
 _USUAL_REUSE = (1, 2, 4, 8, 16, 32, 64)
+_IN_THE_TABLE = ("This does not fit", "The interval of", "With over")  # as the verdict
+
+_Pair = tuple[str, int]  # a precision and a reuse factor
 
 
 def sweep_designs(asker: Asker, settings: Settings, precisions: Any, reuse: Any) -> Sweep:
@@ -29,21 +34,50 @@ def sweep_designs(asker: Asker, settings: Settings, precisions: Any, reuse: Any)
     axes = _listed("precision", precisions or _USUAL_PRECISIONS), _listed("reuse", reuse or _USUAL_REUSE)
     if (count := len(axes[0]) * len(axes[1])) > MAX_DESIGNS:
         raise ForerunError(f"That makes {count:,} designs, and the limit is {MAX_DESIGNS}. Give fewer values.")
-    designs, warnings, errors = list[DesignPrediction](), list[str](), list[ForerunError]()
+    designs, constant = list[DesignPrediction](), list[DesignPrediction]()
+    left_out = defaultdict[str, list[_Pair]](list)
     for precision, factor in product(axes[0], sorted(axes[1])):
         asker.device.require_precision(precision)
         try:
-            answer = asker.prediction(asker.case(replace(settings, precision=precision, reuse=factor)))
+            answer = asker.prediction(case := asker.case(replace(settings, precision=precision, reuse=factor)))
         except ForerunError as error:
-            errors.append(error)
-            warnings.append(f"{precision} is left out at some reuse factors. {error}")
+            left_out[str(error)].append((precision, factor))
             continue
         assert isinstance(answer, DesignPrediction)
-        designs.append(answer)
-        warnings += [said for said in answer.warnings if not said.startswith(("This does not fit", "--precision"))]
-    if not designs:
-        raise errors[0]
-    return Sweep(tuple(designs), pareto_front(designs), tuple(dict.fromkeys(warnings)))
+        # One that ignores its input takes no room, so it would head the front.
+        (designs if case.blocks[-1].census.outputs else constant).append(answer)
+    if not designs and not constant:
+        raise ForerunError(next(iter(left_out)))
+    if designs and constant:
+        left_out["So many weights round to zero that the design ignores its input."] = list(map(_pair, constant))
+    designs = designs or constant
+    warnings = [f"Left out: {_named(pairs, len(axes[1]))}. {cause}" for cause, pairs in left_out.items()]
+    return Sweep(tuple(designs), pareto_front(designs), (*warnings, *_warnings(designs, len(axes[1]))))
+
+
+def _warnings(designs: Sequence[DesignPrediction], factors: int) -> Iterator[str]:
+    """Each once, with the designs that it is about."""
+    about = defaultdict[str, list[_Pair]](list)
+    for design in designs:
+        for said in design.warnings:
+            if not said.startswith(_IN_THE_TABLE):
+                about[re.sub(r"^--precision \S+", "Each precision", said)].append(_pair(design))
+    for said, pairs in about.items():
+        yield said if len(pairs) == len(designs) else f"For {_named(pairs, factors)}: {said}"
+
+
+def _pair(design: DesignPrediction) -> _Pair:
+    return design.settings["precision"], design.settings["reuse"]
+
+
+def _named(pairs: Sequence[_Pair], factors: int) -> str:
+    """`factors` is how many the sweep has."""
+    reuse, precisions = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for precision, factor in pairs:
+        reuse[precision].append(str(factor))
+    for precision, own in reuse.items():
+        precisions[f" at reuse {', '.join(own)}" * (len(own) < factors)].append(precision)
+    return "; ".join(", ".join(own) + where for where, own in precisions.items())
 
 
 def _listed(name: str, given: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """A model's designs over precision and reuse, and those that no other beats."""
 
 import html
+import math
 import operator
 import os
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ from typing import Any
 
 from forerun._text import aligned, noted, printable
 from forerun.design_prediction import LABELS, DesignPrediction, counted, percent
+from forerun.errors import ForerunError
 from forerun.plot import picture
 from forerun.workloads.circuit.fixed import Fixed
 
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v"
+_LABEL_ROOM = 0.03  # of the axes
 
 
 def _merits(design: DesignPrediction) -> tuple[float, ...]:
@@ -27,6 +30,21 @@ def pareto_front(designs: Sequence[DesignPrediction]) -> tuple[DesignPrediction,
     merits = {_merits(design): design for design in reversed(designs) if design.fits is not False}
     beaten = {own for own in merits for other in merits if other != own and all(map(operator.le, other, own))}
     return tuple(design for design in designs if merits.get(own := _merits(design)) is design and own not in beaten)
+
+
+def _point(design: DesignPrediction) -> tuple[float, ...]:
+    """Its cycles, then its fullest resource's share in per cent, with that one's interval."""
+    name = max(design.shares, key=design.shares.__getitem__)
+    cost, scale = design.costs[name], 100 / max(1, design.chip.available[name])
+    return max(1, design.costs["cycles"].value), *(scale * max(1, each) for each in (cost.value, cost.low, cost.high))
+
+
+def _tick(value: float, _: Any) -> str:
+    return f"{value:,g}"
+
+
+def _round_tick(value: float, _: Any) -> str:
+    return _tick(value, None) if f"{value:e}"[0] in "25" else ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,6 +86,8 @@ class Sweep:
 
     def plot(self, file: str | os.PathLike[str]) -> None:
         """Draw the share of the chip against cycles, in a .png, .svg or .pdf file."""
+        if not (self.designs[0].shares and "cycles" in self.designs[0].costs):
+            raise ForerunError("The plot needs cycles and a resource, and this predictor lacks one. Leave it out.")
         with picture(file, self.title, (9, 5.6)) as figure:
             axes = figure.subplots()
             for number, precision in enumerate(dict.fromkeys(each.settings["precision"] for each in self.designs)):
@@ -78,22 +98,29 @@ class Sweep:
             axes.set(xscale="log", yscale="log", xlabel="Cycles", ylabel="Share of the fullest resource, %")
             axes.set_title("Filled: on the Pareto front. Numbers: reuse. Bars: 90% intervals.", fontsize=10)
             for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_formatter("{x:g}")
-            axes.legend(frameon=False)
+                low, high = axis.get_view_interval()
+                axis.set_major_formatter(_tick)
+                axis.set_minor_formatter(_tick if high < 3 * low else _round_tick if high < 30 * low else "")
+            self._label(axes)
+            figure.legend(frameon=False, loc="outside right center")
 
     def _draw(self, axes: Any, designs: list[DesignPrediction], style: dict[str, str]) -> None:
-        points = []
         for design in designs:
-            name = max(design.shares, key=design.shares.__getitem__)
-            cost, scale = design.costs[name], 100 / max(1, design.chip.available[name])
-            points.append(point := (max(1, design.costs["cycles"].value), scale * cost.value))
-            axes.vlines(point[0], scale * cost.low, scale * cost.high, color=style["color"], linewidth=1)
-            axes.plot(
-                *point, **style, markerfacecolor=style["color"] if self._is_on_front(design) else "white", zorder=3
-            )
-            if point not in points[:-1]:
+            cycles, share, low, high = _point(design)
+            axes.vlines(cycles, low, high, color=style["color"], linewidth=1)
+            face = style["color"] if self._is_on_front(design) else "white"
+            axes.plot(cycles, share, **style, markerfacecolor=face, zorder=3 + self._is_on_front(design))
+        line = zip(*(_point(design)[:2] for design in designs), strict=True)
+        axes.plot(*line, **style, linewidth=0.8, label=designs[0].settings["precision"])
+
+    def _label(self, axes: Any) -> None:
+        """Where points crowd, only one has a number: the front's first."""
+        to_axes, taken = axes.transData + axes.transAxes.inverted(), list[Any]()
+        for design in (*self.front, *self.designs):
+            place = to_axes.transform(point := _point(design)[:2])
+            if all(math.dist(place, other) > _LABEL_ROOM for other in taken):
+                taken.append(place)
                 axes.annotate(design.settings["reuse"], point, xytext=(6, 3), textcoords="offset points", fontsize=8)
-        axes.plot(*zip(*points, strict=True), **style, linewidth=0.8, label=designs[0].settings["precision"])
 
     def _is_on_front(self, design: DesignPrediction) -> bool:
         return any(design is each for each in self.front)
