@@ -18,11 +18,21 @@ def apply(module: nn.Module, settings: Settings) -> list[str]:
         notes.append(add_lora(module, settings.lora_rank, settings.lora_targets))
     if settings.checkpointing:
         notes.append(add_checkpointing(module))
+    if settings.attention == "eager":
+        use_own_attention(module)
     if settings.channels_last:
         for tensor in (*module.parameters(), *module.buffers()):
             if not nn.parameter.is_lazy(tensor) and tensor.dim() == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
     return notes
+
+
+def use_own_attention(module: nn.Module) -> None:
+    """As transformers' `attn_implementation="eager"`, which often takes the softmax in fp32, at twice the traffic."""
+    for layer in module.modules():
+        # Not through the property, which also reaches nested configs that a twin shares with the user's module.
+        if hasattr(config := getattr(layer, "config", None), "_attn_implementation_internal"):
+            vars(config)["_attn_implementation_internal"] = "eager"
 
 
 def reparameterize(module: nn.Module) -> str:
