@@ -152,7 +152,7 @@ def _draw_roofline(axes: Any, drawing: Drawing, precision: str) -> None:
             axes.scatter(intensity[chosen], tflops[chosen], areas, colour, alpha=0.6, linewidths=0, label=label)
             left &= ~chosen
 
-    peak_of_unit = ("fp32", "tf32" if precision == "tf32" else "fp32", "fp16", "bf16", "fp64")
+    peak_of_unit = ("fp32", "tf32" if precision == "tf32" else "fp32", "fp16", "bf16", "fp64", "fp8")
     assert len(peak_of_unit) == len(UNITS)
     peaks = {name: device.peak_tflops.get(name) for name in ("fp32", *(peak_of_unit[unit] for unit in drawing.unit))}
     roofs = {peak: name for name, peak in peaks.items() if peak}
