@@ -60,7 +60,7 @@ pytestmark = pytest.mark.usefixtures("probed")
 
 def stored_jobs(folder):
     """Straight from the files, so that a row stored twice shows."""
-    return Counter(record["job"] for part in folder.glob("rows/*.parquet") for record in read_part(part))
+    return Counter(job for part in folder.glob("rows/*.parquet") for job in read_part(part)["job"].to_pylist())
 
 
 def start(campaign, out):

@@ -33,7 +33,7 @@ _VALUES = {
         "fp32, tf32, fp16, bf16, amp-fp16 or amp-bf16; on FPGAs, fixed<8,3>. Default: the model's own.",
     ),
     "runtime": (str, "NAME", "eager (default) or compiled; on FPGAs, yosys (default), hls4ml or vivado."),
-    "optimizer": (str, "adamw|adam|sgd", "Default: adamw."),
+    "optimizer": (str, "adamw|adam|sgd|none", "Default: adamw."),
     "attention": (str, "sdpa|eager", "Default: sdpa, the fused kernels."),
     "stack": (str, "torch-X.Y", "Default: this machine's for cpu and cuda, else the newest measured."),
     "lora_rank": (int, "N", "Add LoRA adapters and freeze the rest."),

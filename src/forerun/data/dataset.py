@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from filelock import FileLock
 from forerun._paths import content, home, write_atomically
 from forerun.data.ids import IdSet, short_digest
 from forerun.data.measurement import Measurement
-from forerun.data.parts import measurement_of, part_bytes, read_part, record_of
+from forerun.data.parts import measurement_of, part_bytes, read_part, record_of, table_of
+from forerun.data.selection import STRATUM_COLUMNS, KernelSample, matching, with_ids
 from forerun.devices import Device, catalogue, find_device
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.graph import SUFFIX, Graph
@@ -65,11 +67,15 @@ class Dataset:
         For rows that come one at a time, `loose` parts are merged every so often.
         """
         records = {record["sample_id"]: record for record in map(record_of, rows)}
-        if not records:
+        return self.add_table(table_of(list(records.values())), loose)
+
+    def add_table(self, table: Any, loose: bool = False) -> int:
+        """As `add`, for an Arrow table in the parts' schema that holds no row twice."""
+        if not table:
             return 0
         with self._writing(), self._lock:
             known = self.sample_ids()
-            if new := [record for sample_id, record in records.items() if sample_id not in known]:
+            if new := table.filter([sample_id not in known for sample_id in table["sample_id"].to_pylist()]):
                 self._write_part(new, _LOOSE if loose else "")
                 if not (self.folder / "README.md").exists():
                     self.write_card(f"# {self.name}\n")
@@ -90,7 +96,7 @@ class Dataset:
                         (rows / Path(name).name).unlink(missing_ok=True)
                 marker.unlink()
             if loose := [name for name in self._parts() if name.startswith(_LOOSE)]:
-                payload = part_bytes([record for name in loose for record in read_part(rows / name)])
+                payload = part_bytes(table_of([r for name in loose for r in read_part(rows / name).to_pylist()]))
                 write_atomically(rows / f".merging-{_part_name(payload)}", "\n".join(loose).encode())
                 write_atomically(rows / _part_name(payload), payload)
                 self.compact()
@@ -100,26 +106,37 @@ class Dataset:
             write_atomically(self.folder / "README.md", (CARD_HEADER + markdown).encode())
 
     def sample_ids(self) -> IdSet:
-        for records in self._unread(self._parts_read, ["sample_id"]):
-            self._ids.update(record["sample_id"] for record in records)
+        for table in self._unread(self._parts_read, ["sample_id"]):
+            self._ids.update(table["sample_id"].to_pylist())
         return self._ids
 
     def job_ids(self, devices: Collection[str], failed_too: bool) -> IdSet:
         """The campaign jobs that have a row on one of these devices."""
         ids = IdSet()
-        for records in self._unread(set(), ["job", "device", "status"]):
-            here = (record for record in records if record.get("job") and record["device"] in devices)
+        for table in self._unread(set(), ["job", "device", "status"]):
+            here = (record for record in table.to_pylist() if record.get("job") and record["device"] in devices)
             ids.update(record["job"] for record in here if failed_too or record["status"] == "ok")
         return ids
 
-    def stream(self) -> Iterator[Measurement]:
-        """Every row once, holding one part in memory at a time."""
-        seen = IdSet()
-        for records in self._unread(set(), None):
-            for record in records:
-                if record["sample_id"] not in seen:
-                    seen.update([record["sample_id"]])
-                    yield measurement_of(record)
+    def stream(
+        self, most_kernels: int | None = None, seed: int = 0, where: Mapping[str, Callable[[str], bool]] | None = None
+    ) -> Iterator[Measurement]:
+        """Every row once, holding one part in memory at a time. Rows that are passed over cost little.
+
+        `where` has a test for each of some text columns, like `run`, and rows have to pass them all. Of those, about
+        `most_kernels` are kept for each device, kind of kernel and precision, and all that are not kernels.
+        """
+        choose = partial(matching, tests=where or {})
+        tables: Iterable[Any] = map(choose, self._unread(set(), None))
+        if most_kernels is not None:
+            counted = map(choose, self._unread(set(), sorted({*STRATUM_COLUMNS, *(where or ())})))
+            tables = map(KernelSample(counted, most_kernels, seed).of, tables)
+        for table in _each_once(tables):
+            yield from map(measurement_of, table.to_pylist())
+
+    def tables(self, columns: list[str]) -> Iterator[Any]:
+        """These columns of every row once, with `sample_id`, as an Arrow table for each part."""
+        return _each_once(self._unread(set(), ["sample_id", *columns]))
 
     def rows(self) -> list[Measurement]:
         """Every row once, in order of sample id."""
@@ -127,7 +144,8 @@ class Dataset:
 
     def rows_with(self, sample_ids: Iterable[str]) -> dict[str, Measurement]:
         """By id, those that are here. The other rows cost little to pass over."""
-        parts = self._unread(set(), None, pa.array(sample_ids, pa.string()))
+        ids = pa.array(sample_ids, pa.string())
+        parts = (with_ids(table, ids).to_pylist() for table in self._unread(set(), None))
         return {record["sample_id"]: measurement_of(record) for records in parts for record in records}
 
     def add_graph(self, graph: Graph) -> str:
@@ -180,21 +198,21 @@ class Dataset:
             return sorted(name for name in names if name.endswith(".parquet") and not name.startswith("."))
         return []
 
-    def _unread(self, read: set[str], columns: list[str] | None, ids: Any = None) -> Iterator[list[dict[str, Any]]]:
-        """Each part's records, except those in `read`, which is kept up to date. Follows parts that are merged."""
+    def _unread(self, read: set[str], columns: list[str] | None) -> Iterator[Any]:
+        """Each part's table, except those in `read`, which is kept up to date. Follows parts that are merged."""
         while unread := (parts := set(self._parts())) - read:
             read.intersection_update(parts)
             for name in sorted(unread):
                 with suppress(FileNotFoundError):
-                    yield read_part(self.folder / "rows" / name, columns, ids)
+                    yield read_part(self.folder / "rows" / name, columns)
                 read.add(name)
 
-    def _write_part(self, records: list[dict[str, Any]], prefix: str) -> None:
-        payload = part_bytes(records)
+    def _write_part(self, table: Any, prefix: str) -> None:
+        payload = part_bytes(table)
         name = prefix + _part_name(payload)
         write_atomically(self.folder / "rows" / name, payload)
         self._parts_read.add(name)
-        self._ids.update(record["sample_id"] for record in records)
+        self._ids.update(table["sample_id"].to_pylist())
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -210,6 +228,13 @@ class Dataset:
 
 def machine_id_of(device: Device) -> str:
     return "" if device in catalogue() else short_digest(device.to_dict())
+
+
+def _each_once(tables: Iterable[Any]) -> Iterator[Any]:
+    seen = IdSet()
+    for table in tables:
+        is_new = seen.add_new(table["sample_id"].to_pylist())
+        yield table if is_new.all() else table.filter(is_new)
 
 
 def _part_name(payload: bytes) -> str:

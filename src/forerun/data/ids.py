@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _ID_BYTES = 10
 _MAX_RECENT = 4096
@@ -24,8 +25,27 @@ class IdSet:
             self._settle()
 
     def _settle(self) -> None:
-        recent = np.frombuffer(bytes.fromhex("".join(self._recent)), self._sorted.dtype)
-        self._sorted, self._recent = np.union1d(self._sorted, recent), set()
+        recent, self._recent = self._recent, set()
+        self._insert(self._keys(recent))
+
+    def add_new(self, ids: Iterable[str]) -> NDArray[np.bool_]:
+        """Add many ids at once, and say of each whether this is the first time that it was seen."""
+        self._settle()
+        return self._insert(self._keys(ids))
+
+    def _keys(self, ids: Iterable[str]) -> NDArray[np.bytes_]:
+        return np.frombuffer(bytes.fromhex("".join(ids)), self._sorted.dtype)
+
+    def _insert(self, keys: NDArray[np.bytes_]) -> NDArray[np.bool_]:
+        distinct, first = np.unique(keys, return_index=True)
+        places = self._sorted.searchsorted(distinct)
+        lacking = places == len(self._sorted)
+        lacking[~lacking] = self._sorted[places[~lacking]] != distinct[~lacking]
+        if lacking.any():
+            self._sorted = np.insert(self._sorted, places[lacking], distinct[lacking])
+        is_new = np.zeros(len(keys), bool)
+        is_new[first[lacking]] = True
+        return is_new
 
     def __contains__(self, id_: str) -> bool:
         if id_ in self._recent:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -87,8 +87,13 @@ class Measurement:
     @property
     def sample_id(self) -> str:
         """Never hashes the graph, which changes with library versions."""
-        parts = [self.source, self.model, self.device, self.settings.chosen(), self.run]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+        return self.sample_ids([self.model])[0]
+
+    def sample_ids(self, models: Iterable[str]) -> list[str]:
+        """Of the rows that differ from this one in their model. Each hashes a JSON list of five parts."""
+        before = f"[{json.dumps(self.source)}, "
+        after = ", " + json.dumps([self.device, self.settings.chosen(), self.run], sort_keys=True)[1:]
+        return [hashlib.sha256(f"{before}{json.dumps(model)}{after}".encode()).hexdigest()[:20] for model in models]
 
     @property
     def is_usable(self) -> bool:

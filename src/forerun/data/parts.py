@@ -1,6 +1,7 @@
 """Rows as Parquet: the schema, and one part's bytes."""
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -41,14 +42,25 @@ SCHEMA = pa.schema(
 )
 
 
-def part_bytes(records: list[dict[str, Any]]) -> bytes:
+def table_of(records: list[dict[str, Any]]) -> Any:
+    return pa.Table.from_pylist(records, SCHEMA)
+
+
+def timings_table(like: Measurement, models: Sequence[str], latencies_ms: Sequence[float]) -> Any:
+    """Rows that differ only in their model and its latency, without an object for each."""
+    own = {"sample_id": like.sample_ids(models), "model": models, "latency_ms": latencies_ms}
+    shared = table_of([record_of(like)]).take(pa.repeat(0, len(models)))
+    return pa.table([own.get(name, shared[name]) for name in SCHEMA.names], schema=SCHEMA)
+
+
+def part_bytes(table: Any) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(records, SCHEMA), sink, compression="zstd", write_statistics=False)
+    pq.write_table(table, sink, compression="zstd", write_statistics=False)
     return bytes(sink.getvalue().to_pybytes())
 
 
-def read_part(part: Path, columns: list[str] | None = None, ids: Any = None) -> list[dict[str, Any]]:
-    """A column that the part lacks is left out, and with `ids`, an Arrow array, so are all other rows.
+def read_part(part: Path, columns: list[str] | None = None) -> Any:
+    """An Arrow table. A column that the part lacks is left out.
 
     Raises FileNotFoundError if the part has just been compacted.
     """
@@ -56,20 +68,13 @@ def read_part(part: Path, columns: list[str] | None = None, ids: Any = None) -> 
         with pq.ParquetFile(pa.BufferReader(part.read_bytes())) as file:
             if int((file.schema_arrow.metadata or {})[_VERSION_KEY]) > FORMAT_VERSION:
                 raise ForerunError(f"{part} is in a newer dataset format. Upgrade Forerun to open it.")
-            table = file.read(columns, use_threads=False)
-            return list((table if ids is None else _with_ids(table, ids)).to_pylist())
+            return file.read(columns, use_threads=False)
     except FileNotFoundError:
         raise
     except (pa.ArrowException, OSError, KeyError, ValueError) as error:
         raise ForerunError(
             f"{part} is damaged or is not Forerun's. Move it away; importing or collecting again restores its rows."
         ) from error
-
-
-def _with_ids(table: Any, ids: Any) -> Any:
-    import pyarrow.compute as pc
-
-    return table.filter(pc.is_in(table["sample_id"], ids))
 
 
 def record_of(row: Measurement) -> dict[str, Any]:
@@ -87,7 +92,7 @@ def record_of(row: Measurement) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _settings_of(chosen: str, stack: str | None) -> Settings:
+def settings_of(chosen: str, stack: str | None) -> Settings:
     return Settings.parse(json.loads(chosen) | {"stack": stack})
 
 
@@ -97,7 +102,7 @@ def measurement_of(record: dict[str, Any]) -> Measurement:
     given |= {"status": Status(record["status"]), "rebuild": Rebuild(record["rebuild"])}
     return Measurement(
         **given,
-        settings=_settings_of(record["settings"], record["stack"]),
+        settings=settings_of(record["settings"], record["stack"]),
         costs={name: record[name] for name in COSTS if record.get(name) is not None},
         details=json.loads(record.get("details") or "{}"),
     )

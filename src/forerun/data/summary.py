@@ -4,10 +4,14 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import pyarrow.compute as pc
+
 from forerun.data.dataset import Dataset
-from forerun.data.measurement import REBUILD_MEANINGS, Measurement, Rebuild
+from forerun.data.measurement import REBUILD_MEANINGS, Rebuild, Status
+from forerun.data.parts import settings_of
 
 _RUN_FIELDS = ("device", "stack", "mode", "runtime", "precision")
+_KIND_COLUMNS = ["device", "stack", "settings", "status", "rebuild"]
 
 
 @dataclass(frozen=True)
@@ -36,18 +40,20 @@ class Summary:
 def summarise(dataset: Dataset) -> Summary:
     runs, usable = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
     models, groups, set_aside = set(), set(), []
-    for row in dataset.stream():
-        runs[run := _run(row)] += 1
-        usable[run] += row.is_usable
-        models.add(row.model)
-        groups.add(row.group)
-        set_aside += [row] * (not row.is_usable)
-    unusable: dict[tuple[str, str], list[Measurement]] = {}
-    for row in sorted(set_aside, key=lambda row: (row.model, row.sample_id)):
-        if row.rebuild is not Rebuild.EXACT:
-            unusable.setdefault((row.rebuild.value, REBUILD_MEANINGS[row.rebuild]), []).append(row)
+    is_set_aside = (pc.field("status") != Status.OK.value) | (pc.field("rebuild") != Rebuild.EXACT.value)
+    for table in dataset.tables([*_KIND_COLUMNS, "model", "group", "note"]):
+        models.update(table["model"].unique().to_pylist())
+        groups.update(table["group"].unique().to_pylist())
+        for kind in table.group_by(_KIND_COLUMNS, use_threads=False).aggregate([([], "count_all")]).to_pylist():
+            runs[run := _run(kind)] += kind["count_all"]
+            usable[run] += kind["count_all"] * ((kind["status"], kind["rebuild"]) == (Status.OK, Rebuild.EXACT))
+        set_aside += table.filter(is_set_aside).to_pylist()
+    unusable: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for row in sorted(set_aside, key=lambda row: (row["model"], row["sample_id"])):
+        if row["rebuild"] != Rebuild.EXACT:
+            unusable.setdefault((row["rebuild"], REBUILD_MEANINGS[Rebuild(row["rebuild"])]), []).append(row)
         else:
-            unusable.setdefault((row.status.value, "the run gave no costs"), []).append(row)
+            unusable.setdefault((row["status"], "the run gave no costs"), []).append(row)
     return Summary(
         name=dataset.name,
         folder=str(dataset.folder),
@@ -57,11 +63,12 @@ def summarise(dataset: Dataset) -> Summary:
         groups=len(groups - {""}),
         runs=[dict(zip(_RUN_FIELDS, run, strict=True), rows=runs[run], usable=usable[run]) for run in sorted(runs)],
         set_aside=[
-            SetAside(*reason, len(members), {row.model: row.note for row in members})
+            SetAside(*reason, len(members), {row["model"]: row["note"] for row in members})
             for reason, members in sorted(unusable.items(), key=lambda item: -len(item[1]))
         ],
     )
 
 
-def _run(row: Measurement) -> tuple[str, ...]:
-    return row.device, *(getattr(row.settings, name) or "" for name in _RUN_FIELDS[1:])
+def _run(record: dict[str, Any]) -> tuple[str, ...]:
+    settings = settings_of(record["settings"], record["stack"])
+    return record["device"], *(getattr(settings, name) or "" for name in _RUN_FIELDS[1:])

@@ -20,7 +20,7 @@ CHOICES = {
     "mode": ("infer", "train"),
     "precision": ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "fp8"),
     "runtime": ("eager", "compiled", "serving", *FPGA_RUNTIMES),
-    "optimizer": ("adamw", "adam", "sgd"),
+    "optimizer": ("adamw", "adam", "sgd", "none"),
     "attention": ("sdpa", "eager"),
     "sharding": ("ddp", "fsdp"),
     "strategy": ("latency", "resource"),

@@ -26,6 +26,7 @@ class Line(NamedTuple):
     parameters: float | None = None  # as the source counts them
     tolerance: float = 0
     config: Mapping[str, Any] | None = None  # for an `hf:` model, so that an import never needs the hub
+    built_by: type[HuggingFaceSource] = HuggingFaceSource
 
 
 def unreadable(row: Measurement, line_number: int, error: Exception) -> Line:
@@ -91,7 +92,7 @@ def _rebuild(folder: Path, lines: list[Line]) -> list[Measurement]:
     if all(line.row.rebuild is not Rebuild.EXACT for line in lines) and not model.startswith("timm:"):
         return [line.row for line in lines]
     try:
-        source = HuggingFaceSource(model, dict(config)) if config else source_of(model)
+        source = lines[0].built_by(model, dict(config)) if config else source_of(model)
         source.require_known()
     except ForerunError as error:
         note = str(error)

@@ -28,6 +28,7 @@ _CHAIN: dict[str, int | tuple[str, ...]] = {
 # Each parameter's default, or its choices with the default first.
 PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
     "kernel:gemm": {"m": REQUIRED, "n": REQUIRED, "k": REQUIRED, "repeats": 1, "layout": ("nt", "nn", "tn", "tt")},
+    "kernel:dense": dict.fromkeys(("rows", "outputs", "inputs"), REQUIRED),
     "kernel:triton_gemm": {
         "m": REQUIRED,
         "n": REQUIRED,
@@ -47,12 +48,15 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
     "kernel:elementwise": {
         "rows": REQUIRED,
         "width": REQUIRED,
-        "op": ("add", "mul", "bias", "relu", "gelu", "silu", "sigmoid", "hardswish", "copy", "transpose", "cat"),
+        "op": (
+            *("add", "mul", "div", "pow", "add_scalar", "mul_scalar", "div_scalar", "pow_scalar", "bias"),
+            *("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "copy", "transpose", "cat"),
+        ),
     },
     "kernel:linear": {"tokens": REQUIRED, "outputs": REQUIRED, "inputs": REQUIRED},
     "kernel:paged_attention": {"heads": REQUIRED, "tokens": 1, "cached": 0, "head_size": 128, "kv_heads": 0, "span": 0},
     "kernel:experts": dict.fromkeys(("tokens", "width", "inner", "experts", "active"), REQUIRED),
-    "kernel:all_reduce": {"kibi_elements": REQUIRED, "devices": 2},
+    "kernel:all_reduce": {"tokens": REQUIRED, "width": REQUIRED, "devices": 2},
     **{f"generated:{kind}": {"seed": 0} for kind in ("mlp", "cnn", "transformer")},
     "chain:mlp": _CHAIN,
     "chain:cnn": _CHAIN | {"size": REQUIRED},

@@ -34,5 +34,5 @@ def graph_of(kind: str, parameters: dict[str, Any], settings: Settings) -> Graph
                 raise ForerunError(f"{sizes['active']} of {sizes['experts']} experts cannot be active. Change one.")
             kernels.experts(batch * sizes.pop("tokens"), **sizes)
         case _:
-            kernels.all_reduce(batch * sizes["kibi_elements"] * 1024, sizes["devices"])
+            kernels.all_reduce(batch * sizes["tokens"] * sizes["width"], sizes["devices"])
     return kernels.graph(Step("infer", precision, batch, 0, 0, 0))

@@ -16,6 +16,8 @@ from forerun.workloads.settings import Settings
 
 _Kernel = tuple[Callable[..., Any], list[tuple[int, ...]]]  # a function, and its operands' shapes
 _NORM_GROUPS = 8
+_ARITHMETIC = ("add", "mul", "div", "pow")
+_SCALAR = 0.7  # no power that has a kernel of its own
 
 
 class _Operator(nn.Module):
@@ -47,6 +49,10 @@ def _gemm(batch: int, m: int, n: int, k: int, repeats: int, layout: str) -> _Ker
     left, right = (letter == "t" for letter in layout)
     operands = [(*outer, *((k, m) if left else (m, k))), (*outer, *((n, k) if right else (k, n)))]
     return lambda a, b: (a.mT if left else a) @ (b.mT if right else b), operands
+
+
+def _dense(batch: int, rows: int, outputs: int, inputs: int) -> _Kernel:
+    return F.linear, [(batch * rows, inputs), (outputs, inputs), (outputs,)]
 
 
 def _triton_gemm(batch: int, m: int, n: int, k: int, **tiling: int) -> _Kernel:
@@ -108,11 +114,15 @@ def _pool(batch: int, channels: int, size: int, window: int, stride: int, op: st
     return function, [(batch, channels, size, size)]
 
 
+def _with_scalar(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x: function(x, _SCALAR)
+
+
 def _elementwise(batch: int, rows: int, width: int, op: str) -> _Kernel:
     full = (batch * rows, width)
     special: dict[str, _Kernel] = {
-        "add": (torch.add, [full, full]),
-        "mul": (torch.mul, [full, full]),
+        **{name: (getattr(torch, name), [full, full]) for name in _ARITHMETIC},
+        **{f"{name}_scalar": (_with_scalar(getattr(torch, name)), [full]) for name in _ARITHMETIC},
         "bias": (torch.add, [full, (width,)]),
         "cat": (lambda *parts: torch.cat(parts, 1), [full, full]),
         "copy": (torch.clone, [full]),
@@ -123,7 +133,10 @@ def _elementwise(batch: int, rows: int, width: int, op: str) -> _Kernel:
 
 _KERNELS: dict[str, Callable[..., _Kernel]] = {
     make.__name__.removeprefix("_"): make
-    for make in (_gemm, _triton_gemm, _conv, _depthwise, _attention, _row_norm, _image_norm, _pool, _elementwise)
+    for make in (
+        *(_gemm, _dense, _triton_gemm, _conv, _depthwise, _attention),
+        *(_row_norm, _image_norm, _pool, _elementwise),
+    )
 }
 
 
@@ -136,6 +149,8 @@ def size_of(name: str, parameters: dict[str, Any], batch: int) -> tuple[int, int
     elements, result, terms = [math.prod(shape) for shape in operands], 0, 0
     if "k" in parameters:
         result, terms = elements[0] // parameters["k"] * parameters["n"], parameters["k"]
+    elif name == "dense":
+        result, terms = operands[0][0] * parameters["outputs"], parameters["inputs"]
     elif name in ("conv", "depthwise"):
         if parameters["size"] < parameters["window"] == parameters["stride"]:
             return None

@@ -23,7 +23,7 @@ _LEARNING_RATE = 1e-7  # a timed model must not drift or diverge
 
 def named(name: str) -> OptimizerMaker:
     def make(module: nn.Module) -> list[Optimizer]:
-        if not (parameters := [p for p in module.parameters() if p.grad is not None]):
+        if name == "none" or not (parameters := [p for p in module.parameters() if p.grad is not None]):
             return []
         if name == "sgd":
             return [torch.optim.SGD(parameters, _LEARNING_RATE, momentum=0.9, foreach=True)]

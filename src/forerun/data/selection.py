@@ -1,0 +1,67 @@
+"""Choosing among a part's rows while they are still columns, since a dataset may hold millions."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+STRATUM_COLUMNS = ("model", "device", "settings")
+
+
+def _compute() -> Any:
+    """Slow to import, and most readers choose nothing."""
+    import pyarrow.compute
+
+    return pyarrow.compute
+
+
+def with_ids(table: Any, ids: Any) -> Any:
+    return table.filter(_compute().is_in(table["sample_id"], ids))
+
+
+def matching(table: Any, tests: Mapping[str, Callable[[str], bool]]) -> Any:
+    """Each column's test runs once for each distinct value."""
+    for column, passes in tests.items():
+        if table:
+            values = table[column].unique()
+            passed = values.filter([passes(value or "") for value in values.to_pylist()])
+            table = table.filter(_compute().is_in(table[column], passed))
+    return table
+
+
+class KernelSample:
+    """About `most` rows for each device, kind of kernel and precision. A larger `most` keeps those and more."""
+
+    def __init__(self, tables: Iterable[Any], most: int, seed: int) -> None:
+        counts = Counter[str | None]()
+        for table in filter(None, tables):
+            counts.update({each["values"]: each["counts"] for each in _strata(table).value_counts().to_pylist()})
+        self._shares = {stratum: most / count for stratum, count in counts.items() if stratum is not None}
+        self._seed = seed
+
+    def of(self, table: Any) -> Any:
+        if not table:
+            return table
+        strata = _strata(table).combine_chunks().dictionary_encode(null_encoding="encode")
+        shares = np.array([self._shares.get(stratum, 1) for stratum in strata.dictionary.to_pylist()])
+        return table.filter(_lots(table["sample_id"].to_pylist(), self._seed) < shares[strata.indices.to_numpy()])
+
+
+def _strata(table: Any) -> Any:
+    """Null for a row that is no kernel."""
+    pc = _compute()
+    kind = pc.list_element(pc.split_pattern(table["model"], "(", max_splits=1), 0)
+    settings = table["settings"].combine_chunks().dictionary_encode()
+    precision = pc.struct_field(pc.extract_regex(settings.dictionary, '"precision": "(?P<name>[^"]*)'), 0)
+    stratum = pc.binary_join_element_wise(table["device"], kind, precision.fill_null("").take(settings.indices), " ")
+    return pc.if_else(pc.starts_with(kind, "kernel:"), stratum, None)
+
+
+def _lots(ids: list[str], seed: int) -> NDArray[np.float64]:
+    """A number from 0 to 1 for each id. Ids are hashes already, so an odd multiplier is enough to shuffle them."""
+    leading = np.frombuffer(bytes.fromhex("".join(ids)), [("first", "<u8"), ("rest", "V2")])["first"]
+    multiplier = np.uint64(int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8]) | 1)
+    return (leading * multiplier >> np.uint64(11)) / 2.0**53
