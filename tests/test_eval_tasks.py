@@ -3,18 +3,24 @@
 import gzip
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import small_task
 
 from forerun._progress import silent
 from forerun.data.dataset import Dataset
+from forerun.data.measurement import Measurement
 from forerun.eval.labels import labels_of
-from forerun.eval.pinning import pin_task
+from forerun.eval.pinning import is_hidden, pin_task
+from forerun.eval.predictions import Predictions
+from forerun.eval.scoring import score
 from forerun.eval.task import ROLES, find_task, shipped_tasks
+from forerun.workloads.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 # A task never changes. Add a line for a new one, and never edit one.
@@ -23,8 +29,10 @@ DIGESTS = {
     "few-shot-latency": "0f2a9668604640118dee",
     "fpga-exemplar": "eeb1eb5e31ca88ff6161",
     "fpga-synthetic": "8c8d44324c37ab847d01",
+    "gemm-kernels": "3b6a11b00ece67581d42",
     "gpu-utilisation": "3020b77243f303fcfbe4",
     "training-memory": "f9c83fb77e89eb87e9e3",
+    "unseen-gpu": "641b1cc2a2e9fbbb3dcc",
     "vision-latency": "6d2d237b37f04785072a",
 }
 
@@ -46,7 +54,10 @@ def test_the_shipped_tasks_are_as_they_were_pinned():
 @pytest.mark.parametrize("name", DIGESTS)
 def test_no_task_leaks_a_graph_or_a_group(name):
     task = find_task(name)
-    assert not leaks(task) and len(set(task.test.graph)) >= 30
+    if task.spec.group_by == "device":  # the same networks are meant to be on both sides
+        assert leaks(task) <= {"graph"} and not set(task.test.device) & set(task.rows["train"].device)
+    else:
+        assert not leaks(task) and len(set(task.test.graph)) >= 30
     if adapted := task.rows["adapt"].series:
         assert set(adapted) == set(task.test.series) and not set(task.test.device) & set(task.rows["train"].device)
 
@@ -80,6 +91,31 @@ def test_one_graph_under_two_families_stays_out_of_training(small, tmp_path):
     task = pin_task(tmp_path / "twins", silent)
     assert not leaks(task) and tested in task.test.sample_id and task.pin.counts["train"] > 20
     assert all(twin.sample_id not in task.rows[role].sample_id for role in ROLES)
+
+
+def test_hidden_devices_keep_their_graphs_in_training_and_are_scored_as_one_pool(tmp_path):
+    def row(device, tokens, stack="sglang-0.5.14"):
+        settings = Settings(runtime="serving", precision="bf16", stack=stack)
+        model = f"kernel:linear(tokens={tokens},outputs=64,inputs=64)"
+        return Measurement("own", "", model, device, settings, "made up", costs={"latency_ms": 1.0})
+
+    rows = [*(row(device, tokens) for device in ("a10", "l4") for tokens in (1, 2, 3)), row("h200", 1)]
+    Dataset(tmp_path / "own").add([*rows, row("a10", 4, "vllm-0.24.0")])
+    (tmp_path / "task.toml").write_text(
+        'name = "pool"\nversion = 1\nsummary = "s"\ndatasets = ["own"]\ncosts = ["latency_ms"]\n'
+        'headline = "mape_percent"\ngroup_by = "device"\ntest_groups = ["l4", "h200"]\n[[train]]\nstacks = ["sglang-*"]'
+    )
+    task = pin_task(tmp_path, silent)
+    assert task.pin.counts == {"train": 3, "adapt": 0, "test": 4} and leaks(task) == {"graph"}
+    assert [is_hidden(task.spec, each) for each in rows[2:4]] == [False, True]
+    guesses = np.array([1.4 if device == "h200" else 1 for device in task.test.device])
+    scores = score(task, labels_of(task), Predictions({"latency_ms": guesses}))
+    assert scores.headline == pytest.approx(10)
+    assert {device: each.headline for device, each in scores.by_device.items()} == {"h200": 40, "l4": 0}
+
+
+def test_the_unseen_gpus_are_neusights():
+    assert Counter(find_task("unseen-gpu").test.device) == {"h100-sxm": 22, "a100-pcie-80gb": 10, "l4": 10}
 
 
 def test_a_pinned_task_cannot_change(forerun_cli, small):

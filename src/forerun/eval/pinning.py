@@ -3,8 +3,9 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def pin_task(folder: Path, progress: Progress) -> Task:
     usable = [
         (dataset, row)
         for dataset in datasets_of(spec, folder)
-        for row in dataset.stream()
+        for row in dataset.stream(where=_wanted(spec))
         if row.is_usable and row.costs.keys() >= {*spec.costs} and not matches(group_of(spec, row), spec.leave_out)
     ]
     groups = {group_of(spec, row) for _, row in usable}
@@ -49,8 +50,8 @@ def pin_task(folder: Path, progress: Progress) -> Task:
         raise ForerunError(f"No group of {spec.name}'s data matches {unmet[0]!r}. Correct test_groups.")
     chosen = {role: {each.row.sample_id: each for each in _chosen(spec, role, usable)} for role in ROLES}
     graphs = _graphs([each for found in chosen.values() for each in found.values()], progress)
-    tested = {graphs[sample_id] for sample_id in chosen["test"]}
-    # One network can have two names, in two families.
+    # One network can have two names, in two families. Where devices are hidden, it is meant to be on both sides.
+    tested = {graphs[sample_id] for sample_id in chosen["test"] if spec.group_by != "device"}
     chosen["adapt"] = {key: each for key, each in chosen["adapt"].items() if graphs[key] not in tested}
     chosen["train"] = {
         k: each for k, each in chosen["train"].items() if graphs[k] not in tested and k not in chosen["adapt"]
@@ -87,8 +88,8 @@ def write_pins(folder: Path, spec: Spec, rows: pa.Table, labels: dict[str, str])
 
 def group_of(spec: Spec, row: Measurement) -> str:
     """By shape, kernels of one kind whose sizes round down to the same powers of two are one group."""
-    if spec.group_by == "family":
-        return row.group
+    if spec.group_by != "shape":
+        return row.group if spec.group_by == "family" else row.device
     kind, _, parameters = row.model.removeprefix("kernel:").partition("(")
     sizes = (1 << int(size).bit_length() >> 1 for size in re.findall(r"=(\d+)", parameters))
     return f"{kind} {'x'.join(map(str, sizes))}"
@@ -99,12 +100,24 @@ def _family_of(row: Measurement) -> str:
     return row.model.partition("(")[0].partition(":")[2] if row.model.startswith(("kernel:", "nas:")) else row.group
 
 
-def _is_tested(spec: Spec, group: str) -> bool:
+def is_hidden(spec: Spec, row: Measurement) -> bool:
+    """Whether its group is one of the test's, even if the row itself is no test row."""
+    group = group_of(spec, row)
     return matches(group, spec.test_groups) or int.from_bytes(shuffling_key(0, group)[:4]) < spec.test_share * 2**32
 
 
+def _wanted(spec: Spec) -> dict[str, Callable[[str], bool]]:
+    """What any part asks of each column, so that most rows of a large dataset are never read."""
+    parts = [part for role in ROLES for part in getattr(spec, role)]
+    return {
+        column: partial(matches, patterns=tuple(each for part in parts for each in getattr(part, f"{column}s") or "*"))
+        for column in ("run", "stack", "device")
+    }
+
+
 def _admits(part: Part, row: Measurement) -> bool:
-    named = ((row.device, part.devices), (row.run, part.runs), (row.model, part.models))
+    stack = row.settings.stack or ""
+    named = ((row.device, part.devices), (row.run, part.runs), (row.model, part.models), (stack, part.stacks))
     is_of_batch = not part.batches or row.settings.batch in part.batches
     return is_of_batch and all(matches(text, patterns) for text, patterns in named if patterns)
 
@@ -113,7 +126,7 @@ def _chosen(spec: Spec, role: str, usable: Sequence[tuple[Dataset, Measurement]]
     for part in getattr(spec, role):
         by_device = defaultdict(list)
         for dataset, row in usable:
-            is_admitted = _admits(part, row) and _is_tested(spec, group_of(spec, row)) == (role == "test")
+            is_admitted = _admits(part, row) and is_hidden(spec, row) == (role == "test")
             if is_admitted and not (role == "test" and _READ_AS_A_NUMBER.fullmatch(row.sample_id)):
                 by_device[row.device].append(_Chosen(dataset, row, part.name))
         if not by_device:

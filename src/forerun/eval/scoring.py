@@ -90,7 +90,7 @@ def score(task: Task, labels: Labels, predictions: Predictions) -> Scores:
         {answers.cost: _metrics([answers.at(rows) for rows in by_series.values()]) for answers in costs},
         overall,
         slices(Coded.of(task.test.family).rows()),
-        slices(by_series),
+        slices(Coded.of(task.test.part_on_device).rows()),
         tuple(map(_rounded, np.nan_to_num(_resampled(task, costs, list(by_series.values())), nan=overall.headline))),
     )
 

@@ -25,7 +25,7 @@ from forerun.eval.records import read_record
 FORMAT_VERSION = 1
 SPEC, PIN, ROWS = "task.toml", "pin.json", "rows.parquet"
 ROLES = ("train", "adapt", "test")  # an entry may use the labels of the first two
-GROUPINGS = ("family", "shape")
+GROUPINGS = ("family", "shape", "device")
 NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,62}[A-Za-z0-9])?")  # safe in a path, a URL and a command
 
 
@@ -37,6 +37,7 @@ class Part:
     devices: tuple[str, ...] = ()
     runs: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    stacks: tuple[str, ...] = ()
     batches: tuple[int, ...] = ()
     most: int = 0  # rows of each device, chosen by a hash; 0 is all
 
@@ -47,7 +48,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Reference:
-    """A published figure for the headline. It was not scored here, so it is never ranked."""
+    """Another's figure for the headline. Its predictions are not here, so it is never ranked."""
 
     name: str
     value: float
@@ -102,9 +103,13 @@ class Pinned(NamedTuple):
     graph: list[str]  # the start of its hash when the task was pinned
 
     @property
-    def series(self) -> list[str]:
-        """Each is scored apart, and counts the same."""
+    def part_on_device(self) -> list[str]:
         return [f"{part} on {device}" if part else device for part, device in zip(self.part, self.device, strict=True)]
+
+    @property
+    def series(self) -> list[str]:
+        """Each is scored apart, and counts the same. Devices that are the groups are pooled, as any groups are."""
+        return [part or "all" for part in self.part] if self.group == self.device else self.part_on_device
 
 
 class Coded(NamedTuple):

@@ -171,7 +171,7 @@ def _parity(board: Board, panels: Sequence[tuple[Standing, str, str]], inches: f
     """A panel for each entry, cost and title."""
     assert board.labels
     across = min(_PANELS_ACROSS, len(panels))
-    down, series = -(-len(panels) // across), Coded.of(board.task.test.series)
+    down, series = -(-len(panels) // across), Coded.of(board.task.test.part_on_device)
     figure = Figure((inches * across, inches * down + 0.6), layout="constrained")
     stride = -(-len(series.of_row) // _MOST_POINTS)
     for place, (standing, cost, title) in enumerate(panels):
