@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from forerun.design_prediction import DesignPrediction
 from forerun.devices import Device, UnknownDeviceError, find_device, fpga_of
 from forerun.errors import ForerunError
+from forerun.generation_prediction import KV_CACHE, GenerationPrediction, assumptions_of
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
+from forerun.models.generation import flops_of, prefill_case
 from forerun.models.panel import Panel
+from forerun.models.predictor import Cost, Timing
 from forerun.plot import Drawing
 from forerun.prediction import Prediction, Workload
 from forerun.workloads.cache import graph_for
@@ -41,7 +44,7 @@ def located(place: "Device | Machine", panel: Panel) -> tuple[Device, str]:
     """The device, and its stack where a question names none."""
     if not isinstance(place, Device):
         return place.device, place.stack
-    return place, panel.default_stack(place, panel.fpga_runtime or "yosys")
+    return place, panel.default_stack(place, panel.fpga_runtime or "yosys" if place.kind == "fpga" else "eager")
 
 
 def own_part(source: Source) -> str:
@@ -79,6 +82,8 @@ class Asker:
 
     def suited(self, settings: Settings) -> Settings:
         is_fpga = self.device.kind == "fpga"
+        if not is_fpga and settings.runtime == "eager" and self.source.is_served:
+            settings = replace(settings, runtime="serving")
         runtime = (self.panel.fpga_runtime or self.source.choices().runtime) if is_fpga else None
         settings = settings.suited(self.device.kind, self.device.name, runtime)
         if is_fpga and settings.runtime != "yosys":
@@ -88,7 +93,8 @@ class Asker:
     def case(self, settings: Settings) -> Case:
         """Capture the step, and fill in the settings that were left to the model."""
         device, settings = self.device, self.suited(settings)
-        usual = self.panel.default_stack(device, settings.runtime) if device.kind == "fpga" else self._stack
+        is_torch = settings.runtime in ("eager", "compiled")
+        usual = self._stack if is_torch else self.panel.default_stack(device, settings.runtime)
         stack = settings.stack or usual
         if settings.precision:
             device.require_precision(settings.precision)
@@ -100,14 +106,21 @@ class Asker:
         step = graph.step
         device.require_precision(step.precision, ", which is the model's own")
         resolved = replace(settings, batch=step.batch, mode=step.mode, precision=step.precision, stack=stack)
+        if generation := graph.generation:
+            resolved = replace(resolved, **generation.settings)
         return Case(graph, device, resolved)
 
     def prediction(self, case: Case) -> Prediction:
         graph, step, estimates = case.graph, case.graph.step, self.panel.estimates(case)
         chip = estimates[0].chip
         make = partial(DesignPrediction, chip=chip) if chip else Prediction
+        generation = graph.generation
+        make = GenerationPrediction if generation else make
         memory, timing = estimates[0], next((each.timing for each in estimates if each.timing), None)
         costs = {name: cost for estimate in estimates for name, cost in estimate.costs.items()}
+        if generation:
+            size = generation.kv_cache_bytes
+            costs = {**estimates[1].costs, KV_CACHE: Cost(size, size, size, "analytical"), **memory.costs}
         amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens} if timing else {}
         doubts = [warning for estimate in estimates[1:] for warning in estimate.warnings]
         warnings = (*memory.warnings, *graph.warnings, *doubts, *self._warnings)
@@ -116,7 +129,7 @@ class Asker:
                 name=self.source.name,
                 parameters=step.parameters,
                 trainable_parameters=step.trainable_parameters,
-                flops=case.flops,
+                flops=flops_of(case),
             ),
             device=self.device.name,
             settings=case.settings.to_dict() | ({"optimizer": "own"} if self.source.has_own_optimizer else {}),
@@ -134,16 +147,29 @@ class Asker:
             ),
             warnings=tuple(dict.fromkeys(warnings)),
             predictor=(self.panel.for_designs(case.settings.runtime) if chip else self.panel.chosen).card.name,
-            _drawing=Drawing.of(case, timing) if timing and case.device.has_data_sheet else None,
+            _drawing=_drawing_of(case, timing) if timing and case.device.has_data_sheet else None,
         )
+
+
+def _drawing_of(case: Case, timing: Timing) -> Drawing:
+    """Of a generation, the memory over its captured steps and the kernels of its prefill."""
+    if case.graph.generation is None:
+        return Drawing.of(case, timing)
+    starts = {op.phase.replace("_", " "): place for place, op in reversed(list(enumerate(case.graph.ops)))}
+    return replace(Drawing.of(prefill_case(case), timing), trace=replace(case.trace), phase_starts=starts)
 
 
 def _run_assumptions(case: Case) -> Iterator[str]:
     device, settings = case.device, case.settings
-    runtime = "torch.compile in its default mode" if settings.runtime == "compiled" else "Eager PyTorch"
+    runtime = {"compiled": "torch.compile in its default mode", "serving": "A CUDA graph"}.get(
+        settings.runtime, "Eager PyTorch"
+    )
     convolves = any(op.kind == "convolution" for op in case.graph.ops)
     tuning = ", with cudnn.benchmark on" if convolves and device.kind == "gpu" else ""
-    yield f"{runtime} ({settings.stack}), warmed up{tuning}; the inputs are already on the device."
+    if case.graph.generation:
+        yield from assumptions_of(case.graph.generation, case.stack, case.graph.step.precision)
+    else:
+        yield f"{runtime} ({settings.stack}), warmed up{tuning}; the inputs are already on the device."
     if settings.precision == "fp32" and "tf32" in device.peak_tflops:
         yield (
             "TF32 is off"

@@ -10,6 +10,7 @@ from forerun.data.measurement import COSTS
 from forerun.errors import ForerunError, did_you_mean
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
+from forerun.models.generation import flops_of
 from forerun.models.panel import Panel
 from forerun.models.predictor import Cost
 from forerun.workloads.settings import Settings
@@ -55,15 +56,16 @@ class Scorer:
         """This is the slow part, so keep the result to score it again. `settings` override the scorer's."""
         source, parsed = question_of(model, inputs, self._settings | settings)
         case = Asker(source, self._place, self._panel).case(parsed)
-        case.require_kernels()
-        return Captured(source.name, case.graph.step.parameters, case.flops, case)
+        if not case.graph.generation:
+            case.require_kernels()
+        return Captured(source.name, case.graph.step.parameters, flops_of(case), case)
 
     def score(self, models: Iterable[Any]) -> list[Cost]:
         """For each model, in order. Each is `Captured`, or else a MODEL that needs no `inputs`."""
         if isinstance(models, str | Captured) or hasattr(models, "forward") or not isinstance(models, Iterable):
             raise ForerunError("score takes a list of models. Put the one model in a list.")
         cases = [self._case_of(model) for model in models]
-        is_timed = self._cost == LATENCY and self._device.kind != "fpga"
+        is_timed = self._cost == LATENCY and self._device.kind != "fpga" and not any(c.graph.generation for c in cases)
         return self._panel.latency.latencies(cases) if is_timed else list(map(self._other_cost, cases))
 
     def _case_of(self, model: Any) -> Case:

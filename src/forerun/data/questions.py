@@ -1,6 +1,7 @@
 """A user's table as questions: a model, a device and settings on each row."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from forerun.data.measurement import LEADING_COLUMNS, TRAILING_COLUMNS
 from forerun.data.tables import Row, Table, read_table
 from forerun.data.units import names_a_cost
 from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.settings import COUNTS, FLAGS, NAMES, PLANNED, Settings
+from forerun.workloads.settings import COUNTS, FLAGS, LENGTHS, NAMES, Settings
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def read_question_table(
     defaults = {name: value for name, value in defaults.items() if value is not None}
     table = read_table(path, required=("model",) if "device" in defaults else ("model", "device"))
     exported = (*TRAILING_COLUMNS, "details") if "sample_id" in table.columns else ()
-    known = (*NAMES, *PLANNED, *LEADING_COLUMNS, *exported, *also_read)
+    known = (*NAMES, *LEADING_COLUMNS, *exported, *also_read)
     ignored = [column for column in table.columns if column not in known and not names_a_cost(column)]
     for column in ignored:
         # Ignoring a misspelt setting would answer another question than the one that was asked.
@@ -55,11 +56,16 @@ def _question(table: Table, row: Row, defaults: Mapping[str, Any], warnings: tup
     for column in ("model", "device"):
         if column not in cells:
             raise ForerunError(f"The {column} cell is empty. Fill it in, or remove the row.")
-    settings = {name: cells[name] for name in (*NAMES, *PLANNED) if name in cells}
+    settings = {name: cells[name] for name in NAMES if name in cells}
+    generates = str(settings.get("mode")).strip().lower() == "generate"
     for name in (*COUNTS, *FLAGS):
-        if name in row.cells:
+        if name in row.cells and not (generates and name in LENGTHS and _is_list(cells[name])):
             try:
                 settings[name] = table.flag(cells[name]) if name in FLAGS else table.whole_number(cells[name])
             except ForerunError as error:
                 raise ForerunError(f"column {name}: {error}") from error
     return Question(row.number, str(cells["model"]), str(cells["device"]), Settings.parse(settings), warnings)
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or bool(re.search(r"[,;\[\s]", str(cell).strip()))

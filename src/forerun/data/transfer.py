@@ -74,9 +74,8 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
 
 
 def _cells(row: Measurement) -> Iterator[Any]:
-    settings = row.settings.to_dict()
     yield from (getattr(row, name) for name in LEADING_COLUMNS)
-    yield from (settings | {"input": " ".join(settings["input"])}).values()
+    yield from row.settings.to_cells().values()
     yield from map(row.costs.get, COSTS)
     yield from (getattr(row, name) for name in TRAILING_COLUMNS)
     yield json.dumps(row.details)

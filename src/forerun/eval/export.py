@@ -86,8 +86,7 @@ def _write(task: Task, rows: dict[str, Rows], folder: Path, progress: Progress) 
 
 
 def _settings(row: Measurement, names: list[str]) -> Iterator[Any]:
-    values = row.settings.to_dict()
-    return (" ".join(values[name]) if name == "input" else values[name] for name in names)
+    return map(row.settings.to_cells().__getitem__, names)
 
 
 def _described(folder: Path, row: Measurement, case: Case) -> tuple[str, list[Any]]:

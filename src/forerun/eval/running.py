@@ -20,6 +20,7 @@ from forerun.eval.predictions import ENDS, Predictions
 from forerun.eval.task import Task
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
+from forerun.models.generation import costs_given, estimate_of
 from forerun.models.memory.baselines import BASELINES
 from forerun.models.predictor import Predictor
 from forerun.models.storage import load_predictor
@@ -75,7 +76,9 @@ def predictor_folder(task: Task, family_or_recipe: str) -> Path:
 
 def run_predictor(task: Task, predictor: Predictor, progress: Progress) -> Ran:
     card, rows = predictor.card, rebuilt_rows_of(task, "test")
-    if lacking := [cost for cost in task.spec.costs if cost not in predictor.costs]:
+    generates = all(row.settings.mode == "generate" for row in each_row(rows))
+    given = costs_given(predictor) if generates else predictor.costs
+    if lacking := [cost for cost in task.spec.costs if cost not in given]:
         raise ForerunError(f"{card.name} did not learn {one_of(lacking)}, which {task.name} asks for. Try --family.")
     if seen := rows_seen(card, list(each_row(rows))):
         raise ForerunError(
@@ -118,7 +121,7 @@ def _by_formula(name: str, case: Case) -> dict[str, float]:
 
 
 def _by_predictor(predictor: Predictor, costs: tuple[str, ...], case: Case) -> dict[str, float]:
-    given, answer = predictor.estimate(case).costs, dict[str, float]()
+    given, answer = estimate_of(predictor, case).costs, dict[str, float]()
     for name in costs:
         if not (cost := given.get(name)):
             raise ForerunError(f"{predictor.card.name} gives no {name} on {case.device.name}. Try --family.")

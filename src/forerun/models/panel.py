@@ -8,6 +8,7 @@ from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
+from forerun.models.generation import estimate_of
 from forerun.models.memory.platform import usable_bytes
 from forerun.models.memory.predictor import MemoryPredictor
 from forerun.models.memory.verdict import Verdict
@@ -15,7 +16,10 @@ from forerun.models.predictor import Cost, Estimate, Predictor
 from forerun.models.storage import load_predictor
 from forerun.models.summed import SummedPredictor
 from forerun.models.utilisation import UtilisationPredictor
-from forerun.workloads.settings import FPGA_RUNTIMES, stack_version
+from forerun.workloads.settings import ENGINES, FPGA_RUNTIMES, goes_with, stack_version
+
+# For a predictor that has learned nothing of the runtime.
+_USUAL_ENGINE, _USUAL_TORCH = "sglang-0.5.14", "torch-2.9.1"
 
 
 @dataclass(frozen=True)
@@ -64,17 +68,23 @@ class Panel:
         if device.kind == "fpga":
             card = self.for_designs(runtime).card
             return max(card.stacks_measured_on(device) or card.stacks_of_kind(device.kind), key=stack_version)
-        if calibration := self.latency.calibration_of(device):
-            return max((regime.stack for regime in calibration.regimes), key=stack_version)
-        members = (self.latency, self.memory, self.utilisation)
-        measured = self.chosen.card.stacks_measured_on(device)
-        measured = measured or [stack for member in members for stack in member.card.stacks_measured_on(device)]
-        return max(measured or self.latency.card.stacks_of_kind(device.kind), key=stack_version)
+        calibration, members = self.latency.calibration_of(device), (self.latency, self.memory, self.utilisation)
+        for stacks in (
+            [regime.stack for regime in calibration.regimes] if calibration else [],
+            self.chosen.card.stacks_measured_on(device),
+            [stack for member in members for stack in member.card.stacks_measured_on(device)],
+            self.latency.card.stacks_of_kind(device.kind),
+        ):
+            if suited := [stack for stack in stacks if goes_with(stack, runtime)]:
+                return max(suited, key=_preference)
+        return _USUAL_ENGINE if runtime == "serving" else _USUAL_TORCH
 
     def estimates(self, case: Case) -> list[Estimate]:
         """Where two give the same cost, the later one stands."""
         if case.is_design:
             return [self.for_designs(case.settings.runtime).estimate(case)]
+        if case.graph.generation:
+            return [self.memory.estimate(case), estimate_of(self.latency, case)]
         if not case.device.has_data_sheet:  # the others would answer for its placeholder figures
             return [self.chosen.estimate(case)]
         latency, memory, utilisation = (each.estimate(case) for each in (self.latency, self.memory, self.utilisation))
@@ -86,6 +96,12 @@ class Panel:
         if not own.costs.keys().isdisjoint(utilisation.costs):
             utilisation = replace(utilisation, assumptions=())
         return [memory, utilisation, latency, *[own] * (own is not latency)]
+
+
+def _preference(stack: str) -> tuple[int, tuple[int, ...]]:
+    """Two engines' versions do not compare, so the engine comes first."""
+    tool = stack.partition("-")[0]
+    return -ENGINES.index(tool) if tool in ENGINES else 0, stack_version(stack)
 
 
 def _judged(memory: Cost, device: Device) -> Estimate:

@@ -4,12 +4,16 @@ Measured kernels and served models are both built from these, so what is learned
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.workloads.graph import Graph, Op, Step, Tensor
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn", "fp32": "float32", "tf32": "float32"}
+
+# A request is its new tokens and its whole length, those included. A mapping counts those that are alike.
+Requests = Sequence[tuple[int, int]] | Mapping[tuple[int, int], int]
 
 
 def experts_touched(tokens: int, experts: int, active: int) -> int:
@@ -36,16 +40,21 @@ class EngineKernels:
         rows, weight = self._tensor(self._operands, tokens, inputs), self._weight((), outputs, inputs, weight_bits)
         self._run("_engine_mm", [rows, weight], self._tensor(self._results, tokens, outputs))
 
-    def attention(
-        self, requests: Sequence[tuple[int, int]], heads: int, kv_heads: int, head_size: int, window: int = 0
-    ) -> None:
-        """Causal, over a paged cache. A request is its new tokens and its whole length, those included."""
-        pairs = sum(_pairs(length, window) - _pairs(length - new, window) for new, length in requests)
-        keys = sum(min(length, new - 1 + window) if window else length for new, length in requests)
-        query = (sum(new for new, _ in requests), heads, head_size)
+    def plain_linear(self, tokens: int, outputs: int, inputs: int) -> None:
+        """One that is left out of quantisation, as routers and the output layer are."""
+        rows = self._tensor(self._results, tokens, inputs)
+        weight = self._tensor(self._results, outputs, inputs, role="parameter")
+        self._run("_engine_mm", [rows, weight], self._tensor(self._results, tokens, outputs))
+
+    def attention(self, requests: Requests, heads: int, kv_heads: int, head_size: int, window: int = 0) -> None:
+        """Causal, over a paged cache."""
+        alike = [(new, length, count) for (new, length), count in Counter(requests).items()]
+        pairs = sum(count * (_pairs(length, window) - _pairs(length - new, window)) for new, length, count in alike)
+        keys = sum(count * (min(length, new - 1 + window) if window else length) for new, length, count in alike)
+        query = (sum(count * new for new, _, count in alike), heads, head_size)
         cache = [self._tensor(self._results, keys, kv_heads, head_size, role="buffer") for _ in ("keys", "values")]
         operands, result = [self._tensor(self._results, *query), *cache], self._tensor(self._results, *query)
-        self._run("_paged_attention", operands, result, requests=len(requests), pairs=pairs)
+        self._run("_paged_attention", operands, result, requests=sum(each[2] for each in alike), pairs=pairs)
 
     def experts(
         self, tokens: int, width: int, inner: int, experts: int, active: int, weight_bits: int | None = None

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 from forerun._paths import write_atomically
 from forerun.errors import ForerunError
+from forerun.workloads.generation.record import Generation
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_VERSION_WITHOUT_GENERATION = 2  # such graphs keep their bytes, and so the hashes that tasks pin
 SUFFIX = ".graph.json.gz"
 MAX_OPS = 1_000_000
 MAX_UNPACKED_BYTES = 512 * 2**20
@@ -90,7 +92,7 @@ class Op(NamedTuple):
     outputs: tuple[int, ...]
     attrs: tuple[tuple[str, Any], ...] = ()
     module: str = ""
-    phase: str = "forward"  # or "backward", "optimizer"
+    phase: str = "forward"  # or "backward", "optimizer"; in a generation, one of its PHASES
 
 
 class Storage(NamedTuple):
@@ -112,7 +114,7 @@ class Step:
     parameters: int
     trainable_parameters: int
     parameter_bytes: int
-    tokens: int | None = None  # over the whole batch
+    tokens: int | None = None  # over the whole batch; in a generation, the new ones
     is_guessed: bool = False  # a real run may do quite other work: the warnings say why
 
 
@@ -126,6 +128,7 @@ class Graph:
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     storages: tuple[Storage, ...] = ()  # by `Tensor.storage`; none in a graph of format 1
+    generation: Generation | None = None  # if set, the operators are a few of its steps, and stand for the rest
 
     @cached_property
     def content_hash(self) -> str:
@@ -134,13 +137,14 @@ class Graph:
     @cached_property
     def _json(self) -> bytes:
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.generation else _VERSION_WITHOUT_GENERATION,
             "step": asdict(self.step),
             "assumptions": self.assumptions,
             "warnings": self.warnings,
             "tensors": self.tensors,
             "ops": self.ops,
             "storages": self.storages,
+            **({"generation": asdict(self.generation)} if self.generation else {}),
         }
         return json.dumps(record, separators=(",", ":"), allow_nan=False).encode()
 
@@ -191,7 +195,8 @@ class Graph:
         ):
             raise ValueError("malformed storage")
         step = Step(**record["step"])
-        return cls(tensors, ops, step, tuple(record["assumptions"]), tuple(record["warnings"]), storages)
+        generation = Generation.from_dict(record["generation"]) if step.mode == "generate" else None
+        return cls(tensors, ops, step, tuple(record["assumptions"]), tuple(record["warnings"]), storages, generation)
 
 
 def _frozen(attrs: list[list[Any]]) -> tuple[tuple[str, Any], ...]:

@@ -17,7 +17,7 @@ FPGA_RUNTIMES = {
     "vivado": "Vivado's counts after logic synthesis of an hls4ml project",
 }
 CHOICES = {
-    "mode": ("infer", "train"),
+    "mode": ("infer", "train", "generate"),
     "precision": ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "fp8"),
     "runtime": ("eager", "compiled", "serving", *FPGA_RUNTIMES),
     "optimizer": ("adamw", "adam", "sgd", "none"),
@@ -26,14 +26,17 @@ CHOICES = {
     "strategy": ("latency", "resource"),
     "io": ("parallel", "stream"),
 }
-COUNTS = ("batch", "seq", "lora_rank", "devices", "reuse", "clock_mhz")
+LENGTHS = ("seq", "new_tokens")  # in a generation, these may be one for each request
+COUNTS = ("batch", *LENGTHS, "lora_rank", "devices", "reuse", "clock_mhz", "weight_bits", "tensor_parallel")
+WEIGHT_BITS = (4, 8)
+GENERATION_ONLY = ("new_tokens", "weight_bits", "tensor_parallel")
 FPGA_ONLY = ("reuse", "strategy", "io")
 FLAGS = ("channels_last", "checkpointing", "reparameterize")
 MAX_COUNT = 2**24
-# Refused by name, since ignoring one would give a confident answer to another question.
-PLANNED = ("new_tokens", "weight_bits", "tensor_parallel")
+MAX_LISTED_REQUESTS = 4096
 ENGINES = ("sglang", "vllm", "trtllm")  # the default first
 _TOOLS = {"yosys": ("yosys",), "hls4ml": ("vivado", "vitis"), "vivado": ("vivado", "vitis"), "serving": ENGINES}
+_NOT_IN_GENERATION = ("input", "channels_last", "lora_rank", "reparameterize")
 
 _INPUT_DTYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64", "bool")},
@@ -80,7 +83,7 @@ class Settings:
 
     batch: int | None = None
     input: tuple[InputSpec, ...] = ()
-    seq: int | None = None
+    seq: int | tuple[int, ...] | None = None
     mode: str = "infer"
     precision: str | None = None
     runtime: str = "eager"
@@ -98,14 +101,15 @@ class Settings:
     strategy: str | None = None
     io: str | None = None
     clock_mhz: int | None = None  # to which a GPU is locked
+    new_tokens: int | tuple[int, ...] | None = None
+    weight_bits: int | None = None
+    tensor_parallel: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
         """Check a user's settings. A value of `None` is the same as leaving the setting out."""
         given = {name: value for name, value in given.items() if value is not None}
         for name in given:
-            if name in PLANNED:
-                raise ForerunError(f"The setting {name} is not supported yet. Leave it out.")
             if name not in NAMES:
                 hint = did_you_mean(name, NAMES) or f" The settings are {', '.join(NAMES)}."
                 raise ForerunError(f"There is no setting {name!r}.{hint}")
@@ -120,7 +124,35 @@ class Settings:
             raise ForerunError(f"--sharding {settings.sharding} needs a count of GPUs. Add it, like --devices 8.")
         if (settings.devices or 1) > 1 and not settings.sharding:
             raise ForerunError("--devices needs a way to share the work. Add --sharding ddp or --sharding fsdp.")
+        settings._check_generation()
         return settings
+
+    def _check_generation(self) -> None:
+        listed = {name: len(value) for name in LENGTHS if isinstance(value := getattr(self, name), tuple)}
+        if self.mode != "generate":
+            for name in (*(name for name in GENERATION_ONLY if getattr(self, name)), *listed):
+                what = f"A list in {flag_of(name)}" if name == "seq" else flag_of(name)
+                raise ForerunError(f"{what} only applies to generating tokens. Add --mode generate, or leave it out.")
+            return
+        for name in (name for name in _NOT_IN_GENERATION if getattr(self, name)):
+            raise ForerunError(f"{flag_of(name)} does not apply to --mode generate. Leave it out.")
+        if self.runtime == "compiled":
+            raise ForerunError("Compiled generation is not modelled. Choose --runtime eager or serving.")
+        if self.runtime == "serving" and self.attention != "sdpa":
+            raise ForerunError("A serving engine has its own attention kernels. Leave out --attention.")
+        if self.runtime == "serving" and str(self.precision).startswith("amp-"):
+            raise ForerunError(f"A serving engine has no autocast. Use --precision {str(self.precision)[4:]}.")
+        if self.weight_bits and self.precision not in (None, "fp16", "bf16"):
+            raise ForerunError("--weight-bits needs 16-bit activations. Use --precision fp16 or bf16, or leave it out.")
+        if len(set(listed.values())) > 1:
+            raise ForerunError(
+                f"--seq lists {listed['seq']} requests and --new-tokens {listed['new_tokens']}. "
+                "List as many in both, or give one of them a single number."
+            )
+        if self.batch and self.batch % (count := max(listed.values(), default=1)):
+            raise ForerunError(
+                f"--batch {self.batch} is no multiple of the {count} requests that are listed. Leave it out."
+            )
 
     def for_capture(self) -> "Settings":
         """Without what acts on a graph only through the target, or only after capture."""
@@ -138,10 +170,15 @@ class Settings:
         unsuited = [name for name in chosen if name not in allowed and name != "runtime"]
         unsuited += ["runtime"] * ("runtime" in chosen and (self.runtime in FPGA_RUNTIMES) != is_fpga)
         for name in unsuited:
-            flag = f"--{name.replace('_', '-')}" + f" {chosen[name]}" * (chosen[name] is not True)
+            flag = flag_of(name) + f" {chosen[name]}" * (chosen[name] is not True)
             why = "an FPGA, which takes one sample at a time for inference" if is_fpga else "no FPGA"
             raise ForerunError(f"{flag} does not apply to {device}: it is {why}. Leave it out.")
-        if self.stack and self.stack.partition("-")[0] not in _TOOLS.get(self.runtime, ("torch",)):
+        for name in ("clock_mhz", "tensor_parallel", "weight_bits"):
+            if kind != "gpu" and name in chosen and chosen[name] != 1:
+                raise ForerunError(f"{flag_of(name)} only applies to GPUs, and {device} is none. Leave it out.")
+        if kind != "gpu" and self.runtime == "serving":
+            raise ForerunError(f"--runtime serving only applies to GPUs, and {device} is none. Leave it out.")
+        if self.stack and not goes_with(self.stack, self.runtime):
             raise ForerunError(f"The stack {self.stack} does not go with --runtime {self.runtime}. Leave it out.")
         if self.runtime == "yosys" and self.strategy:
             raise ForerunError("--strategy is hls4ml's. Leave it out, or add --runtime hls4ml.")
@@ -149,7 +186,12 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """JSON-ready, and accepted by `parse`."""
-        return {name: getattr(self, name) for name in NAMES} | {"input": [str(spec) for spec in self.input]}
+        lists = {name: list(value) for name in LENGTHS if isinstance(value := getattr(self, name), tuple)}
+        return {name: getattr(self, name) for name in NAMES} | lists | {"input": [str(spec) for spec in self.input]}
+
+    def to_cells(self) -> dict[str, Any]:
+        """As a table holds them, with lists as text."""
+        return {name: " ".join(map(str, v)) if isinstance(v, list) else v for name, v in self.to_dict().items()}
 
     def chosen(self) -> dict[str, Any]:
         """Only what differs from the defaults, so that stored ids survive the arrival of new settings."""
@@ -192,13 +234,49 @@ def stack_version(stack: str) -> tuple[int, ...]:
     return tuple(map(int, stack.rpartition("-")[2].split(".")))
 
 
+def goes_with(stack: str, runtime: str) -> bool:
+    return stack.partition("-")[0] in _TOOLS.get(runtime, ("torch",))
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _count(flag: str, value: Any) -> int:
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or not 1 <= int(value) <= MAX_COUNT:
+        raise ForerunError(f"{flag} is {value!r:.60}. Give a whole number from 1 to {MAX_COUNT:,}.")
+    return int(value)
+
+
+def _lengths(flag: str, value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, str):
+        text = value.strip()
+        if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3}){1,2}", text) and (
+            ",0" in text or not int(text.replace(",", "")) % 1024
+        ):
+            raise ForerunError(
+                f"{flag} {text} may be one number or a list. Write {text.replace(',', '')}, or put ; between lengths."
+            )
+        parts = re.split(r"\s*[,;]\s*|\s+", text.strip("[]() "))
+        value = [int(part) if re.fullmatch("-?[0-9]{1,18}", part) else part for part in parts]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        return _count(flag, value)
+    if not 1 <= len(value) <= MAX_LISTED_REQUESTS:
+        raise ForerunError(f"{flag} lists {len(value):,} lengths. Give from 1 to {MAX_LISTED_REQUESTS:,}.")
+    counts = tuple(_count(flag, each) for each in value)
+    return counts if counts[1:] else counts[0]
+
+
 def _checked(name: str, value: Any) -> Any:
-    flag = "--" + name.replace("_", "-")
+    flag = flag_of(name)
+    if name in LENGTHS:
+        return _lengths(flag, value)
+    if name == "weight_bits" and _count(flag, value) not in WEIGHT_BITS:
+        raise ForerunError(f"{flag} {value} is not supported. Choose 8 or 4, or leave it out.")
     if name in COUNTS:
-        whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
-        if isinstance(value, bool) or not whole or not 1 <= int(value) <= MAX_COUNT:
-            raise ForerunError(f"{flag} is {value!r}. Give a whole number from 1 to {MAX_COUNT:,}.")
-        return int(value)
+        return _count(flag, value)
     if name in FLAGS:
         if not isinstance(value, bool):
             raise ForerunError(f"{name} is {value!r}. Give True or False.")

@@ -83,6 +83,8 @@ def _measurement(
     settings = question.settings.suited(device.kind, device.name)
     if settings.runtime in ("hls4ml", "vivado") and not settings.stack:
         raise ForerunError("the tool's version is not given. Add a stack column, with a value like vitis-2023.2.")
+    if settings.runtime == "serving" and not settings.stack:
+        raise ForerunError("the engine is not given. Add a stack column, with a value like vllm-0.11.")
     row = Measurement(
         source=source,
         run=short_digest(costs),  # so that new readings of an old question are added

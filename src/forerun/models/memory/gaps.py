@@ -9,6 +9,7 @@ _OTHER_MODE_OR_PRECISION = 0.06
 _UNFAMILIAR_STEP = 0.08
 _NO_LIFETIMES = 0.25
 _SHARDING = {"ddp": 0.05, "fsdp": 0.15}
+_ENGINE = 0.03
 _COMPILED = 0.4
 _GUESSED_WORK = 0.4
 _NOTABLE_DISTRUST = 0.2
@@ -23,12 +24,14 @@ def is_like_the_data(card: Card, case: Case) -> bool:
 def gaps_of(card: Card, case: Case, trust: float) -> dict[str, float]:
     """Reasons, and their widths."""
     step, settings, name, gaps = case.graph.step, case.settings, case.device.name, {}
+    if case.graph.generation and settings.runtime == "serving":
+        return {"an engine's needs are worked out from its design": _ENGINE}
     if not (stacks := card.stacks_measured_on(case.device)):
         gaps[f"no data for {name}" + " with these figures" * (name in card.devices)] = _OTHER_PLATFORM
     elif case.stack not in stacks:
         gaps[f"no data for {case.stack}"] = _OTHER_PLATFORM
     if not is_like_the_data(card, case):
-        what = "training" if step.mode == "train" else "inference"
+        what = {"train": "training", "generate": "generation"}.get(step.mode, "inference")
         gaps[f"no data for {step.precision} {what}"] = _OTHER_MODE_OR_PRECISION
     elif 1 - trust > _NOTABLE_DISTRUST:
         gaps["no data for a step like this one"] = _UNFAMILIAR_STEP * (1 - trust)

@@ -13,6 +13,7 @@ from forerun.models.case import Case
 from forerun.models.memory import platform
 from forerun.models.memory.footprint import FEATURES, KINDS, Footprint
 from forerun.models.memory.gaps import gaps_of, is_like_the_data
+from forerun.models.memory.growth import outgrown_bytes
 from forerun.models.memory.trace import PARTS, TICKS_PER_OP
 from forerun.models.memory.verdict import Room, Verdict
 from forerun.models.predictor import Basis, Cost, Estimate, MemoryUse
@@ -74,11 +75,13 @@ class MemoryPredictor:
             offset = offset._replace(value=max(0.0, offset.value))
         reserved = reserved_span(footprint, offset, gap_share)
         if verdict != "does not fit":
+            reserved = _with_outgrown(reserved, case)
             reserved = _within_room(reserved, case.trace.least_bytes, room.bytes)
         usable_bytes = platform.usable_bytes(case.device)
         total = _with_context(reserved, context, math.inf if verdict == "does not fit" else usable_bytes)
 
-        basis: Basis = "analytical" if case.settings.sharding else "extrapolated" if gaps else "learned"
+        is_worked_out = case.settings.sharding or case.settings.runtime == "serving" or case.settings.weight_bits
+        basis: Basis = "analytical" if is_worked_out else "extrapolated" if gaps else "learned"
         allocated = _allocated_span(case, footprint, reserved, gap_share)
         costs = {
             "allocated_bytes": _cost(allocated, "analytical"),
@@ -96,10 +99,9 @@ class MemoryPredictor:
         else:
             usual_bytes = platform.usual_context_bytes(case.device, case.stack)
             context = Context(usual_bytes, int(_CONTEXT_DOUBT_SHARE * usual_bytes), False)
-        if (case.settings.devices or 1) == 1:
-            return context
-        doubt_bytes = context.doubt_bytes + int(_CONTEXT_DOUBT_SHARE * platform.NCCL_BYTES)
-        return context._replace(bytes=context.bytes + platform.NCCL_BYTES, doubt_bytes=doubt_bytes)
+        more_bytes = sum(_beside_context(case).values())
+        doubt_bytes = context.doubt_bytes + int(_CONTEXT_DOUBT_SHARE * more_bytes)
+        return context._replace(bytes=context.bytes + more_bytes, doubt_bytes=doubt_bytes)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: a for kind, each in self.corrections.items() for name, a in each.arrays(kind).items()}
@@ -118,6 +120,22 @@ def reserved_span(footprint: Footprint, offset: Offset, gap_share: float = 0.0) 
     value = max(footprint.least_bytes, footprint.reserved_bytes + offset.value * scale_bytes)
     below = math.hypot(offset.below * scale_bytes, _QUICK_SIDE_SHARE * gap_bytes)
     return Span(value, max(value / 2, value - below), value + math.hypot(offset.above * scale_bytes, gap_bytes))
+
+
+def _beside_context(case: Case) -> dict[str, int]:
+    """What else lies outside the allocator."""
+    found = {"NCCL": platform.NCCL_BYTES} if (case.settings.devices or case.settings.tensor_parallel or 1) > 1 else {}
+    if case.graph.generation and case.settings.runtime == "serving":
+        found["the engine's graphs and workspace"] = platform.ENGINE_BYTES
+    return found
+
+
+def _with_outgrown(span: Span, case: Case) -> Span:
+    """Blocks that the prefill has freed may take in some of a growing cache."""
+    if not (more_bytes := outgrown_bytes(case.graph)):
+        return span
+    freed_bytes = int(case.trace.steady_bytes[:, PARTS.index("activations")].max())
+    return Span(span.value + max(0, more_bytes - freed_bytes), span.low, span.high + more_bytes)
 
 
 def _within_room(span: Span, least_bytes: int, room_bytes: int) -> Span:
@@ -152,11 +170,12 @@ def _use(case: Case, costs: Mapping[str, Cost], context: Context, usable_bytes: 
     reserved_bytes, allocated_bytes = (int(costs[f"{name}_bytes"].value) for name in ("reserved", "allocated"))
     split["cache"] = reserved_bytes - allocated_bytes
     split["overhead"] = int(costs["memory_bytes"].value) - sum(split.values())
-    return MemoryUse(split, ops[min(trace.peak_tick // TICKS_PER_OP, len(ops) - 1)].phase, context.bytes, usable_bytes)
+    phase = "forward" if case.graph.generation else ops[min(trace.peak_tick // TICKS_PER_OP, len(ops) - 1)].phase
+    return MemoryUse(split, phase, context.bytes, usable_bytes)
 
 
 def _assumptions(case: Case, context: Context, gaps: Mapping[str, float]) -> Iterator[str]:
-    size = in_binary_units(context.bytes) + " with NCCL" * ((case.settings.devices or 1) > 1)
+    size = in_binary_units(context.bytes) + (f" with {' and '.join(more)}" if (more := _beside_context(case)) else "")
     if context.is_measured:
         usual = in_binary_units(platform.usual_context_bytes(case.device, case.stack))
         yield (
@@ -165,6 +184,8 @@ def _assumptions(case: Case, context: Context, gaps: Mapping[str, float]) -> Ite
         )
     else:
         yield f"The CUDA context takes {size}, a usual size; no other process is on the card."
+    if outgrown_bytes(case.graph):
+        yield "The allocator keeps the blocks that the KV cache outgrows, and gives them back once the card is full."
     if gaps:
         yield f"Memory is extrapolated: {'; '.join(gaps)}."
 

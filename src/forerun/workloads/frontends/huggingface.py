@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,8 +106,6 @@ class HuggingFaceSource(TorchSource):
         warnings = []
         if defaulted := _defaulted_sizes(config, self._config):
             assumptions.append(f"The config leaves out sizes, so they are transformers' defaults: {defaulted}.")
-        if self._config.get("quantization_config"):
-            warnings.append("The config's quantisation is not modelled: this is the unquantised model.")
         if self._config.get("auto_map"):
             warnings.append(
                 f"The config names hub code, which is never run: this is transformers' {model_class.__name__}."
@@ -114,7 +113,8 @@ class HuggingFaceSource(TorchSource):
         dtype = next(filter(None, (getattr(c, "dtype", None) for c in (config, config.get_text_config()))), None)
         precision = _PRECISIONS.get(str(dtype).removeprefix("torch."), "fp32")
         notes = tuple(assumptions), tuple(warnings)
-        return Subject(module, partial(inputs_for, module), precision, *notes, partial(position_limit, module))
+        subject = Subject(module, partial(inputs_for, module), precision, *notes, partial(position_limit, module))
+        return replace(subject, quantisation=self._config.get("quantization_config"))
 
     def _model_class(self) -> Any:
         import transformers

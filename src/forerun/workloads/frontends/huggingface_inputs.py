@@ -29,7 +29,7 @@ def inputs_for(model: Any, settings: Settings) -> Inputs:
         names.append("decoder_input_ids")
 
     limit = position_limit(model)
-    length = settings.seq or min(DEFAULT_TOKENS, limit or DEFAULT_TOKENS)
+    length = settings.seq if isinstance(settings.seq, int) else min(DEFAULT_TOKENS, limit or DEFAULT_TOKENS)
     takes_text = any(name.endswith("input_ids") for name in names)
     if settings.seq and not takes_text:
         raise ForerunError(f"--seq does not apply: {type(model).__name__} takes {main}. Set its shape with --input.")

@@ -29,6 +29,7 @@ class Source(ABC):
     identity: Any = None
     needs_stored_graph = True  # false if its name rebuilds it, and there are too many for a file each
     has_own_optimizer = False
+    is_served = False  # true if it holds an engine's kernels, whatever runtime is asked for
 
     @abstractmethod
     def capture(self, settings: Settings, target: Target) -> Graph: ...
@@ -77,6 +78,7 @@ class TorchSource(Source):
         self._examples = examples
         self._optimizer: OptimizerMaker | None = None
         self._networks: dict[tuple[InputSpec, ...], Network] = {}
+        self._short_prefills: dict[str, Graph] = {}
 
     def use_optimizer(self, optimizer: Any) -> None:
         from forerun.workloads.pytorch.optimizers import users_own
@@ -120,9 +122,15 @@ class TorchSource(Source):
             from forerun.workloads.circuit.summary import graph_of
 
             return graph_of(self.design(settings))
+        from forerun.workloads.generation.capturing import capture_generation
         from forerun.workloads.pytorch.capture import capture
 
+        if settings.mode != "generate" and (settings.runtime == "serving" or settings.precision == "fp8"):
+            what = "--runtime serving" if settings.runtime == "serving" else "--precision fp8"
+            raise ForerunError(f"{what} only applies to generating tokens. Add --mode generate, or leave it out.")
         with self.surroundings():
+            if settings.mode == "generate":
+                return capture_generation(self.subject, settings, target, self._short_prefills)
             return capture(replace(self.subject, own_optimizer=self._optimizer), settings, target)
 
     def design(self, settings: Settings) -> "Design":
@@ -152,6 +160,8 @@ class TorchSource(Source):
         from forerun.workloads.pytorch.real import real_step
         from forerun.workloads.pytorch.session import repeatable
 
+        if settings.runtime == "serving":
+            raise ForerunError("A serving engine can be predicted, and not run. Measure with --runtime eager.")
         with self.surroundings(), repeatable():
             subject = replace(self.real_subject(), own_optimizer=self._optimizer)
             with real_step(subject, settings, device) as step:

@@ -9,7 +9,7 @@ from torch import nn
 from forerun.errors import ForerunError
 from forerun.workloads.formulas import count_flops
 from forerun.workloads.graph import Graph, Step
-from forerun.workloads.pytorch import layers, lifetimes, optimizers, training, variants
+from forerun.workloads.pytorch import generating, layers, lifetimes, optimizers, tensor_parallel, training, variants
 from forerun.workloads.pytorch.autocast import Casts
 from forerun.workloads.pytorch.cuda_choices import choosing_for
 from forerun.workloads.pytorch.placement import OnMeta
@@ -20,6 +20,7 @@ from forerun.workloads.pytorch.twin import Twins
 from forerun.workloads.pytorch.values import Assumption
 from forerun.workloads.settings import Settings, Target
 
+UNQUANTISED = "The config's quantisation is not modelled: this is the unquantised model."
 _GUESSES = {Assumption.COMPARISON, Assumption.UNKNOWN, Assumption.HOST}
 
 
@@ -53,17 +54,22 @@ def _capture_once(subject: Subject, inputs: Inputs, settings: Settings, target: 
     given = inputs.on_meta(settings, precision.dtype).fitted(module)
     assumptions = [*subject.assumptions, f"Input: {given.describe()}.", *inputs.assumptions]
     casts, ledger, train = Casts(), recorder.ledger, settings.mode == "train"
+    output, generation = None, None
 
     with recorder:
         with OnMeta(recorder, twins, "cuda" if target.kind == "gpu" else "cpu"):
             assumptions += _vary(module, settings)
+            tensor_parallel.shard(module, settings.tensor_parallel or 1, recorder)
             module.train(train)
             layers.name_layers(module, recorder)
             ledger.enter_module(module)
             ledger.enter(given.tensors(), "input")
             with choosing_for(target, casts), casts.enabled(precision.autocast_dtype), torch.set_grad_enabled(train):
                 with recorder.recording("forward"):
-                    output = module(*given.args, **given.kwargs)
+                    if settings.mode == "generate":
+                        generation = generating.record(module, given.kwargs, settings, recorder)
+                    else:
+                        output = module(*given.args, **given.kwargs)
                     if train:
                         loss, loss_name = training.loss_of(output)
                 if train:
@@ -91,9 +97,12 @@ def _capture_once(subject: Subject, inputs: Inputs, settings: Settings, target: 
         is_guessed=bool(recorder.assumed.keys() & _GUESSES),
     )
     warnings = (*subject.warnings, *inputs.warnings, *_assumed_values(recorder))
+    if subject.quantisation:
+        warnings = (UNQUANTISED, *warnings)
     if train and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in module.modules()):
         warnings += ("Sparse gradients are counted as dense, so a real step needs less time and memory.",)
-    return Graph(tuple(recorder.tensors), tuple(recorder.ops), step, tuple(assumptions), warnings, ledger.storages())
+    tensors, ops = tuple(recorder.tensors), tuple(recorder.ops)
+    return Graph(tensors, ops, step, tuple(assumptions), warnings, ledger.storages(), generation)
 
 
 def _vary(module: nn.Module, settings: Settings) -> list[str]:

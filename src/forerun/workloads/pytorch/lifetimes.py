@@ -98,13 +98,13 @@ def cycles_kept() -> Iterator[None]:
 def cached_tensors(output: Any) -> Iterator[torch.Tensor]:
     """The keys, values and states that a Hugging Face model returns for its next token."""
     for name in ("past_key_values", "cache_params"):
-        yield from _held_by(getattr(output, name, None), _CACHE_DEPTH)
+        yield from held_by(getattr(output, name, None))
 
 
-def _held_by(value: Any, depth: int) -> Iterator[torch.Tensor]:
+def held_by(value: Any, depth: int = _CACHE_DEPTH) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth:
         named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
         for item in value if isinstance(value, list | tuple) else named.values():
-            yield from _held_by(item, depth - 1)
+            yield from held_by(item, depth - 1)

@@ -11,7 +11,9 @@ from unittest import mock
 import torch
 from torch import nn
 
-from forerun.workloads.pytorch import training, variants
+from forerun.errors import ForerunError
+from forerun.workloads.generation.record import paired
+from forerun.workloads.pytorch import generating, training, variants
 from forerun.workloads.pytorch.cuda_choices import plain_attention
 from forerun.workloads.pytorch.subject import Precision, Subject
 from forerun.workloads.pytorch.switches import switches_set
@@ -23,6 +25,12 @@ _RANDOM_BLOCK = 2**20 + 7  # odd, so that its repeats do not line up with a tens
 @contextmanager
 def real_step(subject: Subject, settings: Settings, device: str) -> Iterator[Callable[[], Any]]:
     """Yield a function that runs one step. It changes `subject.module`, so that must be nobody else's."""
+    if generates := settings.mode == "generate":
+        if (settings.tensor_parallel or 1) > 1 or settings.weight_bits or settings.precision == "fp8":
+            raise ForerunError("Only one device with unquantised weights can be measured. Use `forerun predict`.")
+        subject, settings = generating.prepared(subject, settings)
+    if subject.quantisation and generates:
+        raise ForerunError("A quantised config cannot be run with random weights. Remove its quantization_config.")
     precision, train = Precision.of(subject, settings), settings.mode == "train"
     # Converted before it moves: in its own type it may not fit.
     module = _with_random_weights(subject.module.to(precision.dtype) if precision.converts else subject.module, device)
@@ -35,6 +43,8 @@ def real_step(subject: Subject, settings: Settings, device: str) -> Iterator[Cal
         torch.compiler.reset()
         forward = torch.compile(module, dynamic=False)
     forward = partial(forward, *inputs.args, **inputs.kwargs)
+    if generates:
+        forward = partial(generating.generate, module, inputs.kwargs, max(paired(1, settings.new_tokens or 1)[1]))
     autocast = partial(torch.autocast, device, precision.autocast_dtype) if precision.autocast_dtype else nullcontext
 
     @cache

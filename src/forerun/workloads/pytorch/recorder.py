@@ -90,6 +90,10 @@ class Recorder(TorchDispatchMode):
                 self._write("to_host", (self._index(tensor),), [], ())
             return convert(self._read(tensor))
 
+    def write_in_place(self, kind: str, tensor: torch.Tensor, **attrs: Any) -> None:
+        """For work that one process cannot run, such as a collective."""
+        self._write(kind, (self._index(tensor),), [tensor], tuple(attrs.items()))
+
     def _run(
         self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor]
     ) -> Any:

@@ -147,6 +147,7 @@ class Subject:
     warnings: tuple[str, ...] = ()
     longest_seq: Callable[[], int | None] | None = None  # None: the length is not a setting
     own_optimizer: optimizers.OptimizerMaker | None = None
+    quantisation: Mapping[str, Any] | None = None  # a config's, which `module` was built without
 
     def optimizer_for(self, settings: Settings) -> optimizers.OptimizerMaker:
         return self.own_optimizer or optimizers.named(settings.optimizer)

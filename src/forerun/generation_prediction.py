@@ -1,0 +1,105 @@
+"""The answer for generating tokens, and its forms."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from forerun._text import in_binary_units, significant
+from forerun.models.generation import DECODE_STEP, PREFILL
+from forerun.prediction import Prediction
+from forerun.workloads.generation.record import Generation, paired
+from forerun.workloads.generation.serving import CHUNK_TOKENS
+
+KV_CACHE = "kv_cache_bytes"
+
+
+@dataclass(frozen=True)
+class IdealisedRuntime:
+    """Narayanan et al.'s, with no contention: the prompts' tokens times the first, plus later tokens times the second."""
+
+    prompt_ms_per_token: float
+    output_ms_per_token: float | None  # for each token after a request's first; None if there is none
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class GenerationPrediction(Prediction):
+    """What a fixed batch of requests costs, from their prompts to their last tokens."""
+
+    @property
+    def idealised_runtime(self) -> IdealisedRuntime:
+        prompts, new_tokens = self._lengths()
+        repeats = self.settings["batch"] / len(prompts)
+        later = repeats * (sum(new_tokens) - len(new_tokens))
+        decode_ms = self.costs["latency_ms"].value - self.costs[PREFILL].value
+        return IdealisedRuntime(
+            self.costs[PREFILL].value / (repeats * sum(prompts)), decode_ms / later if later else None
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"idealised_runtime": asdict(self.idealised_runtime)}
+
+    @property
+    def title(self) -> str:
+        settings, (prompts, new_tokens) = self.settings, self._lengths()
+        place = f"{count} x {self.device}" if (count := settings["tensor_parallel"] or 1) > 1 else self.device
+        requests = f"{settings['batch']:,} request{'s' * (settings['batch'] > 1)}"
+        bits = f" with {settings['weight_bits']}-bit weights" if settings["weight_bits"] else ""
+        return (
+            f"{self.workload.name} on {place}: {settings['runtime']} generation, {requests} of {_span(prompts)} prompt "
+            f"and {_span(new_tokens)} new tokens, {settings['precision']}{bits}"
+        )
+
+    def _lengths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        seq, new_tokens = (self.settings[name] for name in ("seq", "new_tokens"))
+        return paired(*(tuple(each) if isinstance(each, list) else each for each in (seq, new_tokens)))
+
+    def _facts(self) -> list[list[str]]:
+        ideal = self.idealised_runtime
+        formula = f"{significant(ideal.prompt_ms_per_token)} ms a prompt token"
+        if ideal.output_ms_per_token:
+            formula += f" + {significant(ideal.output_ms_per_token)} ms a further new token"
+        facts = [
+            [label, text.replace(" a step", " in all") if label == "FLOPs" else text]
+            for label, text in super()._facts()
+        ]
+        place = next(
+            at
+            for at, (label, _) in enumerate(facts)
+            if label == ("Decode step" if DECODE_STEP in self.costs else "Prefill")
+        )
+        return [*facts[: place + 1], ["Idealised", formula], *facts[place + 1 :]]
+
+    def _shown_apart(self) -> set[str]:
+        return super()._shown_apart() | {KV_CACHE}
+
+    def _memory_facts(self) -> list[list[str]]:
+        each = " on each GPU" * ((self.settings["tensor_parallel"] or 1) > 1)
+        facts = [fact for fact in super()._memory_facts() if fact[0] or self.settings["runtime"] == "eager"]
+        return [["KV cache", in_binary_units(self.costs[KV_CACHE].value) + each], *facts]
+
+
+def _span(lengths: tuple[int, ...]) -> str:
+    return " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
+
+
+def assumptions_of(generation: Generation, stack: str, precision: str) -> Iterator[str]:
+    if generation.runtime == "eager":
+        yield f"Hugging Face's generate in eager PyTorch ({stack}), warmed up, with a dynamic cache and greedy choice."
+        if len(set(generation.prompt_tokens)) > 1 or len(set(generation.new_tokens)) > 1:
+            yield "The batch is padded to the longest prompt, and runs until the longest answer is done."
+    else:
+        yield (
+            f"A serving engine ({stack}) with fused kernels, a paged cache and CUDA graphs, and greedy choice. All "
+            "requests start together and share no prefix. Queueing, tokenising and the network are not counted."
+        )
+        yield (
+            f"Memory is what the batch needs, with prefills cut into {CHUNK_TOKENS:,} tokens and nothing kept beyond a "
+            "sliding window. An engine reserves most of the card whatever it needs."
+        )
+    if generation.weight_bits or precision == "fp8":
+        yield "Embeddings, routers, the output layer and the KV cache stay at 16 bits."
+    if generation.devices > 1:
+        yield (
+            f"The {generation.devices} GPUs are in one machine, on the link in their description. Memory and power are "
+            "each one's; energy and FLOPs are those of all."
+        )

@@ -1,0 +1,165 @@
+"""A generation's costs, added up from those of single steps."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from forerun.errors import ForerunError
+from forerun.models.case import Case
+from forerun.models.costs import LATENCY
+from forerun.models.predictor import Basis, Cost, Estimate, LayerCost, Predictor, Timing
+from forerun.models.summed import SummedPredictor
+from forerun.workloads.formulas import count_flops
+from forerun.workloads.generation.record import Generation
+from forerun.workloads.generation.steps import step_graph
+
+PREFILL, DECODE_STEP = "prefill_ms", "decode_step_ms"
+_ENERGY, _POWER = "energy_j", "power_w"
+_EVEN_STRETCHES = 6
+_MOST_DEPARTURES = 12  # steps at which requests finish, each of which starts a stretch
+_BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical")
+# No data calibrates these factors on the slow end of an interval: they are judgements.
+_NARROW_WEIGHTS = {"serving": 1.4, "eager": 2.5}
+_EAGER_SHARDS = 2.0
+
+
+class _Stretch(NamedTuple):
+    """Steps that are costed as the one in their middle."""
+
+    steps: int
+    estimate: Estimate
+
+
+def prefill_case(case: Case) -> Case:
+    """The step over the prompts, which also gives each request its first token."""
+    return _step_case(case, 0)
+
+
+def decode_case(case: Case, share: float = 0.5) -> Case:
+    """The decode step that far through the generation: the first at 0 and the last at 1."""
+    if not (steps := _generation(case).decode_steps):
+        raise ForerunError("A generation of one token has no decode step. Raise --new-tokens.")
+    return _step_case(case, 1 + round(share * (steps - 1)))
+
+
+def costs_given(predictor: Predictor) -> tuple[str, ...]:
+    """For a generation."""
+    if not isinstance(predictor, SummedPredictor):
+        return predictor.costs
+    return (LATENCY, PREFILL, DECODE_STEP, _ENERGY, _POWER) * (LATENCY in predictor.costs)
+
+
+def estimate_of(predictor: Predictor, case: Case) -> Estimate:
+    """Of any case. The graph of a generation holds only a few of its steps, so no predictor can cost it directly."""
+    if case.graph.generation is None or not isinstance(predictor, SummedPredictor):
+        return predictor.estimate(case)
+    generation = case.graph.generation
+    stretches = [_Stretch(steps, predictor.estimate(_step_case(case, at))) for at, steps in _stretches(generation)]
+    prefill, *decodes = stretches
+    costs = {LATENCY: _total(stretches, LATENCY), PREFILL: _total([prefill], LATENCY)}
+    if decodes:
+        costs[DECODE_STEP] = _total(decodes, LATENCY, 1 / generation.decode_steps)
+    if all(_ENERGY in each.estimate.costs for each in stretches):
+        costs |= {_ENERGY: _total(stretches, _ENERGY, generation.devices), _POWER: _mean_power(stretches)}
+    costs, doubts = _with_doubts(costs, generation, case.graph.step.precision)
+    # Each step has its own figures in these, so the two that take longest speak for the rest.
+    longest = max(decodes, key=lambda each: each.steps * each.estimate.costs[LATENCY].value, default=prefill)
+    said = {"Prefill": prefill.estimate.warnings, "Decode": longest.estimate.warnings}
+    shared = [warning for warning in said["Prefill"] if warning in said["Decode"]]
+    own = [f"{phase}: {each[0].lower()}{each[1:]}" for phase in said for each in said[phase] if each not in shared]
+    return Estimate(costs, prefill.estimate.assumptions, (*shared, *own, *doubts), _timing(stretches))
+
+
+def flops_of(case: Case) -> int:
+    """Of any case; for a generation, over all its steps and GPUs."""
+    if (generation := case.graph.generation) is None:
+        return case.flops
+    each = (steps * count_flops(step_graph(case.graph, at)) for at, steps in _stretches(generation))
+    return generation.devices * sum(each)
+
+
+def _generation(case: Case) -> Generation:
+    if case.graph.generation is None:
+        raise ValueError("the case is no generation")
+    return case.graph.generation
+
+
+def _step_case(case: Case, number: int) -> Case:
+    graph = step_graph(case.graph, number)
+    settings = replace(case.settings, mode="infer", batch=graph.step.batch, seq=None, new_tokens=None)
+    return Case(graph, case.device, settings)
+
+
+def _stretches(generation: Generation) -> list[tuple[int, int]]:
+    """The middle step of each, and how many steps it has. The prefill is the first."""
+    steps, departures = generation.decode_steps, sorted(set(generation.new_tokens))
+    even = (1 + steps * part // _EVEN_STRETCHES for part in range(_EVEN_STRETCHES + 1))
+    edges = sorted({0, *even, *departures[:: math.ceil(len(departures) / _MOST_DEPARTURES)]})
+    return [((start + stop) // 2, stop - start) for start, stop in pairwise(edges)]
+
+
+def _total(stretches: Sequence[_Stretch], name: str, factor: float = 1) -> Cost:
+    """The steps run the same kernels, so their errors go the same way, and the ends add up too."""
+    return _weighted([(factor * each.steps, each.estimate.costs[name]) for each in stretches])
+
+
+def _mean_power(stretches: Sequence[_Stretch]) -> Cost:
+    """Of one GPU, over time."""
+    times_ms = [each.steps * each.estimate.costs[LATENCY].value for each in stretches]
+    if not all(_POWER in each.estimate.costs for each in stretches):
+        return _total(stretches, _ENERGY, 1e3 / sum(times_ms))
+    shares = (time_ms / sum(times_ms) for time_ms in times_ms)
+    return _weighted([(share, each.estimate.costs[_POWER]) for share, each in zip(shares, stretches, strict=True)])
+
+
+def _weighted(costs: Sequence[tuple[float, Cost]]) -> Cost:
+    value, low, high = (sum(weight * getattr(cost, end) for weight, cost in costs) for end in ("value", "low", "high"))
+    return Cost(value, low, high, max((cost.basis for _, cost in costs), key=_BASES.index))
+
+
+def _with_doubts(costs: dict[str, Cost], generation: Generation, precision: str) -> tuple[dict[str, Cost], list[str]]:
+    """For what no measurement of a kernel covers."""
+    is_eager, doubts = generation.runtime == "eager", dict[str, float]()
+    if generation.weight_bits or (is_eager and precision == "fp8"):
+        what = f"{generation.weight_bits}-bit weights" if generation.weight_bits else "fp8 in eager PyTorch"
+        slower = "; bitsandbytes, for one, can be slower than 16 bits" * is_eager
+        doubts[f"No measurement has {what}. The times are those of a good fused kernel{slower}."] = _NARROW_WEIGHTS[
+            generation.runtime
+        ]
+    if is_eager and generation.devices > 1:
+        doubts["No measurement shares an eager model between GPUs, which costs the host more time."] = _EAGER_SHARDS
+    if not doubts:
+        return costs, []
+    gap = math.hypot(*map(math.log, doubts.values()))
+
+    def widened(name: str, cost: Cost) -> Cost:
+        high = cost.high if name == _POWER else cost.value * math.exp(math.hypot(math.log(cost.high / cost.value), gap))
+        return replace(cost, high=high, basis="analytical")
+
+    return {name: widened(name, cost) for name, cost in costs.items()}, list(doubts)
+
+
+def _timing(stretches: Sequence[_Stretch]) -> Timing | None:
+    """Its kernels' times are those of the prefill."""
+    by_limit: defaultdict[str, float] = defaultdict(float)
+    by_layer: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for steps, estimate in stretches:
+        if estimate.timing is None:
+            return None
+        for limit, share in estimate.timing.time_shares.items():
+            by_limit[limit] += steps * share * estimate.costs[LATENCY].value
+        for layer in estimate.timing.layers:
+            by_layer[layer.name].update({layer.operator: steps * layer.latency_ms})
+    total_ms, first = sum(by_limit.values()), stretches[0].estimate.timing
+    layers = (
+        LayerCost(name, kinds.most_common(1)[0][0], kinds.total(), kinds.total() / total_ms)
+        for name, kinds in by_layer.items()
+    )
+    return first and replace(
+        first,
+        time_shares={limit: time_ms / total_ms for limit, time_ms in by_limit.items()},
+        layers=tuple(sorted(layers, key=lambda layer: -layer.latency_ms)),
+    )

@@ -1,0 +1,149 @@
+"""Finds a language model's parts in its captured prefill, by what flows into what. Names play no part."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from forerun.errors import ForerunError
+from forerun.workloads.formulas import Call, call_of, work_of
+from forerun.workloads.graph import Graph, Op, Tensor
+
+_NORMS = ("rsqrt", "native_layer_norm", "_fused_rms_norm")
+_CASTS = ("_to_copy", "clone")
+
+
+@dataclass(eq=False)
+class Part:
+    kind: str  # "embedding", "linear", "attention", "experts" or "norm"; or one that only marks where a value is from
+    module: str = ""
+    sizes: tuple[int, ...] = ()
+    sources: frozenset["Part"] = frozenset()  # the parts whose results it reads
+    operand: int = -1  # a linear's: the storage that it reads
+    weights: tuple[int, ...] = ()  # their storages
+    rows: int = 0
+    readers: list["Part"] = field(default_factory=list)
+    joins_stream: bool = False
+    is_rotated: bool = False
+
+    def fed_by(self, kind: str) -> list["Part"]:
+        return [source for source in self.sources if source.kind == kind]
+
+
+STREAM = Part("stream")  # the residual stream, which starts at the embedding
+_WEIGHTS = frozenset({Part("weights")})
+
+
+def cannot_serve(module: str, what: str) -> ForerunError:
+    return ForerunError(f"--runtime serving cannot model {module or 'this model'}: {what}. Use --runtime eager.")
+
+
+def parts_of(prefill: Graph, tokens: int) -> list[Part]:
+    """In the order that they run. `prefill` is that of one prompt of `tokens` tokens."""
+    flow = _Flow(prefill, tokens)
+    for op in prefill.ops:
+        flow.follow(op, call_of(prefill, op))
+    return flow.parts
+
+
+class _Flow:
+    def __init__(self, graph: Graph, tokens: int) -> None:
+        assert graph.generation
+        self.parts: list[Part] = []
+        self._graph, self._tokens = graph, tokens
+        self._origins: dict[int, frozenset[Part]] = {}  # by storage
+        self._copied_from: dict[int, int] = {}
+        self._averaged_elements = 0
+        shapes = {tensor.storage: tensor.shape for tensor in reversed(graph.tensors)}  # as they were made
+        self._caches: dict[int, Part] = {}
+        for layer in graph.generation.caches:
+            (_, heads, _, key_size), value_size = shapes[layer.keys], shapes[layer.values][-1]
+            cache = Part("cache", sizes=(heads, key_size, value_size, layer.window))
+            self._caches |= {layer.keys: cache, layer.values: cache}
+
+    def follow(self, op: Op, call: Call) -> None:
+        if call.kind.endswith("_like") or call.kind.startswith("new_"):  # they take only a shape
+            return
+        origins = self._from(call.inputs)
+        if call.kind == "embedding" and self._from(call.inputs[:1]) == _WEIGHTS:
+            self._add(Part("embedding", op.module, call.inputs[0].shape, weights=(self._first(call.inputs[0]),)))
+            origins = frozenset({STREAM})
+        elif origins - _WEIGHTS:
+            origins = self._after(op, call, origins - _WEIGHTS)
+        if call.kind in _CASTS:
+            self._copied_from[call.outputs[0].storage] = self._first(call.inputs[0])
+        for result in call.outputs:
+            cache = self._caches.get(result.storage)
+            self._origins[result.storage] = origins | {cache} if cache else origins
+
+    def _after(self, op: Op, call: Call, origins: frozenset[Part]) -> frozenset[Part]:
+        work = work_of(call)
+        if work.family == "unknown":
+            raise cannot_serve(op.module, f"it runs {call.kind}, whose work is not known")
+        if work.family == "attention":
+            return self._attention(op, call.inputs[0], call.inputs[2].shape[-1], origins)
+        if work.matrices:
+            return self._product(op, call, origins)
+        if call.kind == "mean":
+            self._averaged_elements = call.inputs[0].elements
+        elif call.kind in _NORMS:
+            elements = self._averaged_elements if call.kind == "rsqrt" else call.inputs[0].elements
+            self.parts.append(Part("norm", op.module, (max(1, elements // self._tokens),), origins))
+        elif call.kind == "mul" and any(each.elements > 1 and not self._from([each]) for each in call.inputs):
+            for part in origins - {STREAM}:  # times something that follows from the positions alone
+                part.is_rotated = True
+        if STREAM not in origins:
+            return origins
+        for part in origins - {STREAM}:
+            part.joins_stream = True
+        return frozenset({STREAM})
+
+    def _product(self, op: Op, call: Call, origins: frozenset[Part]) -> frozenset[Part]:
+        if call.kind == "_grouped_mm":
+            return self._experts(op, *call.inputs[:2])
+        if call.kind not in ("mm", "addmm", "bmm", "baddbmm"):
+            raise cannot_serve(op.module, f"it runs {call.kind}")
+        left, right = call.inputs[-2:]
+        if self._from([right]) == _WEIGHTS:
+            if len(right.shape) > 2 and right.shape[0] > 1:
+                raise cannot_serve(op.module, "it multiplies by a stack of weights, with no choice among them")
+            inputs, outputs = right.shape[-2:]
+            weights, rows = (self._first(right),), left.elements // inputs
+            sources = self._from([left]) - _WEIGHTS
+            return self._add(Part("linear", op.module, (outputs, inputs), sources, self._first(left), weights, rows))
+        if scores := [part for part in self._from([left]) if part.kind == "attention"]:  # spelled out: times the values
+            scores[0].sizes = (*scores[0].sizes[:2], right.shape[-1])
+            for source in self._from([right]) - _WEIGHTS - scores[0].sources - {STREAM}:
+                source.readers.append(scores[0])
+                scores[0].sources |= {source}
+            return frozenset(scores)
+        return self._attention(op, left, left.shape[-1], origins)
+
+    def _attention(self, op: Op, query: Tensor, value_size: int, origins: frozenset[Part]) -> frozenset[Part]:
+        sizes = (query.elements // (self._tokens * query.shape[-1]), query.shape[-1], value_size)
+        part = Part("attention", op.module, sizes, origins)
+        if len(part.fed_by("cache")) != 1:
+            raise cannot_serve(op.module, "its attention reads no cache of keys and values")
+        return self._add(part)
+
+    def _experts(self, op: Op, rows: Tensor, stack: Tensor) -> frozenset[Part]:
+        (experts, inputs, outputs), sources = stack.shape, self._from([rows]) - _WEIGHTS
+        if not (opened := [part for part in sources if part.kind == "experts"]):
+            sizes = (inputs, outputs // 2, experts, rows.shape[0] // self._tokens)
+            return self._add(Part("experts", op.module, sizes, sources, weights=(self._first(stack),)))
+        if (outputs, inputs) != opened[0].sizes[:2]:
+            raise cannot_serve(op.module, "its experts are not gated feed-forward layers")
+        opened[0].weights += (self._first(stack),)
+        return frozenset(opened)
+
+    def _add(self, part: Part) -> frozenset[Part]:
+        self.parts.append(part)
+        for source in part.sources - {STREAM}:
+            source.readers.append(part)
+        return frozenset({part})
+
+    def _from(self, tensors: Iterable[Tensor]) -> frozenset[Part]:
+        each = (_WEIGHTS if t.role == "parameter" else self._origins.get(t.storage, frozenset()) for t in tensors)
+        return frozenset[Part]().union(*each)
+
+    def _first(self, tensor: Tensor) -> int:
+        """Its storage before any casts."""
+        return self._copied_from.get(tensor.storage, tensor.storage)

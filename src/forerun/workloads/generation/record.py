@@ -1,0 +1,98 @@
+"""What a graph has to hold so that any step of a generation follows from it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+PHASES = PREFILL, FIRST_DECODE, LAST_DECODE = "prefill", "decode", "last_decode"
+
+# The sizes of each kind of stage. Those of one GPU, for one token.
+STAGE_SIZES = {
+    "pass": ("read", "written"),
+    "linear": ("outputs", "inputs"),
+    "plain_linear": ("outputs", "inputs"),  # never quantised
+    "attention": ("heads", "kv_heads", "head_size", "window"),
+    "latent_attention": ("heads", "latent_size", "head_size", "window"),
+    "experts": ("width", "inner", "experts", "active"),
+    "all_reduce": ("width",),
+    "last_tokens": ("width",),  # from here on, only each request's last token goes on
+}
+
+
+class Stage(NamedTuple):
+    """One thing that a serving engine does in every step."""
+
+    kind: str
+    module: str
+    sizes: tuple[int, ...]
+
+
+class CacheLayer(NamedTuple):
+    """The storages of one layer's keys and values after the last captured step."""
+
+    keys: int
+    values: int
+    window: int  # 0: it keeps every token
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The lengths are equally many, and repeat over the batch."""
+
+    prompt_tokens: tuple[int, ...]
+    new_tokens: tuple[int, ...]
+    runtime: str
+    kv_cache_bytes: int  # on each GPU, when every request is at its longest
+    devices: int = 1
+    weight_bits: int | None = None
+    caches: tuple[CacheLayer, ...] = ()  # if eager
+    stages: tuple[Stage, ...] = ()  # if served
+
+    @property
+    def decode_steps(self) -> int:
+        """The first token comes from the prefill."""
+        return max(self.new_tokens) - 1
+
+    def requests(self, batch: int) -> Counter[tuple[int, int]]:
+        """How many there are of each prompt length and count of new tokens."""
+        listed = Counter(zip(self.prompt_tokens, self.new_tokens, strict=True))
+        return Counter({request: count * batch // len(self.new_tokens) for request, count in listed.items()})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        lengths = {"seq": self.prompt_tokens, "new_tokens": self.new_tokens}
+        return {
+            **{name: each if len(set(each)) > 1 else each[0] for name, each in lengths.items()},
+            "runtime": self.runtime,
+            "tensor_parallel": self.devices if self.devices > 1 else None,
+            "weight_bits": self.weight_bits,
+        }
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "Generation":
+        found = cls(
+            tuple(record["prompt_tokens"]),
+            tuple(record["new_tokens"]),
+            *(record[name] for name in ("runtime", "kv_cache_bytes", "devices", "weight_bits")),
+            caches=tuple(map(CacheLayer._make, record["caches"])),
+            stages=tuple(Stage(kind, module, tuple(sizes)) for kind, module, sizes in record["stages"]),
+        )
+        counts = (*found.prompt_tokens, *found.new_tokens, found.devices, found.weight_bits or 1)
+        sizes = (found.kv_cache_bytes, *(size for stage in found.stages for size in stage.sizes))
+        if not (
+            len(found.prompt_tokens) == len(found.new_tokens) > 0
+            and found.runtime == ("serving" if found.stages else "eager")
+            and all(type(count) is int and count > 0 for count in counts)
+            and all(type(size) is int and size >= 0 for size in sizes)
+            and all(len(stage.sizes) == len(STAGE_SIZES[stage.kind]) for stage in found.stages)
+        ):
+            raise ValueError("malformed generation")
+        return found
+
+
+def paired(seq: int | tuple[int, ...], new_tokens: int | tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A single number holds for every request that the other setting lists."""
+    prompts, news = (each if isinstance(each, tuple) else (each,) for each in (seq, new_tokens))
+    count = max(len(prompts), len(news))
+    return prompts * (count // len(prompts)), news * (count // len(news))

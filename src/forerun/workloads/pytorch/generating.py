@@ -1,0 +1,157 @@
+"""Runs Hugging Face's own `generate`: for real, or on `meta` with the steps in the middle skipped."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerun.errors import ForerunError
+from forerun.workloads.frontends.huggingface_inputs import DEFAULT_TOKENS, position_limit
+from forerun.workloads.generation.record import LAST_DECODE, PHASES, CacheLayer, Generation, paired
+from forerun.workloads.pytorch import lifetimes
+from forerun.workloads.pytorch.recorder import Recorder
+from forerun.workloads.pytorch.subject import Inputs, Subject
+from forerun.workloads.settings import Settings
+
+DEFAULT_NEW_TOKENS = 128
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Of transformers' cache layers, those in which nothing grows but keys and values.
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttention")
+
+
+def prepared(subject: Subject, settings: Settings) -> tuple[Subject, Settings]:
+    """With the batch and the lengths filled in, and prompts of those lengths as the inputs."""
+    model: Any = subject.module
+    model = getattr(model, "_orig_mod", model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside PEFT's wrapper
+    if not (hasattr(model, "can_generate") and hasattr(model, "generate") and model.can_generate()):
+        raise ForerunError(
+            f"--mode generate needs a Hugging Face language model with its head, such as a ...ForCausalLM, and "
+            f"{type(model).__name__} is none. Give one, or leave out --mode."
+        )
+    if getattr(model.config, "is_encoder_decoder", False) or model.main_input_name != "input_ids":
+        raise ForerunError(
+            f"Only models that continue a text are generated with, and {type(model).__name__} reads its input with "
+            "an encoder. Leave out --mode to predict one forward pass."
+        )
+    limit, notes = position_limit(model), []
+    seq = settings.seq if subject.longest_seq else _lengths_in(subject.inputs(settings))
+    new_tokens = settings.new_tokens or DEFAULT_NEW_TOKENS
+    if not settings.new_tokens:
+        notes.append(f"Each request generates {new_tokens} tokens (set it with --new-tokens).")
+    if not seq:
+        room = limit - max(paired(1, new_tokens)[1]) if limit else DEFAULT_TOKENS
+        seq = max(1, min(DEFAULT_TOKENS, room))
+        notes.append(f"Each prompt has {seq:,} tokens (set it with --seq).")
+    if hasattr(model.config, "vision_config"):
+        notes.append("The prompts are text only, so the vision encoder does not run.")
+    settings = Settings.parse(settings.to_dict() | {"seq": seq, "new_tokens": new_tokens})
+    settings = replace(settings, batch=settings.batch or len(paired(seq, new_tokens)[0]))
+    return with_prompts(replace(subject, module=model), settings, tuple(notes)), settings
+
+
+def _lengths_in(examples: Inputs) -> tuple[int, ...]:
+    given = dict(zip(("input_ids", "attention_mask"), examples.args, strict=False)) | dict(examples.kwargs)
+    tokens, mask = given.get("input_ids"), given.get("attention_mask")
+    others = len(examples.tensors()) - 1 - (mask is not None)
+    if not isinstance(tokens, torch.Tensor) or tokens.dim() != 2 or tokens.is_floating_point() or others:
+        raise ForerunError("To generate, give input_ids and at most an attention_mask, or no inputs and --seq.")
+    return tuple(mask.sum(1).tolist() if mask is not None and not mask.is_meta else [tokens.shape[1]] * len(tokens))
+
+
+def with_prompts(subject: Subject, settings: Settings, notes: tuple[str, ...] = ()) -> Subject:
+    prompts, new_tokens = paired(settings.seq or 1, settings.new_tokens or 1)
+    longest, limit = max(map(sum, zip(prompts, new_tokens, strict=True))) - 1, position_limit(subject.module)
+    warnings, fault = [], "Check that the model's own generate runs."
+    if limit and longest > limit:
+        warnings.append(f"{longest:,} tokens is beyond the config's {limit:,} positions; a real run may refuse it.")
+        fault = f"The config has {limit:,} positions: lower --seq or --new-tokens."
+    # An engine pads nothing, so it needs no tensors of the prompts' size.
+    kwargs = {} if settings.runtime == "serving" else _padded(prompts)
+    inputs = Inputs((), kwargs, notes, tuple(warnings), likely_fault=fault)
+    return replace(subject, inputs_for=lambda _: inputs)
+
+
+def _padded(prompts: tuple[int, ...]) -> dict[str, torch.Tensor]:
+    """On the left, as a tokeniser pads for generating."""
+    starts = max(prompts) - torch.tensor(prompts, device="cpu")
+    mask = (torch.arange(max(prompts), device="cpu") >= starts[:, None]).long()
+    return {"input_ids": mask, "attention_mask": mask}
+
+
+def generate(model: Any, inputs: Mapping[str, Any], new_tokens: int) -> Any:
+    """Greedy, and with no early end. It replaces the model's own generation config."""
+    from transformers import GenerationConfig
+
+    model.generation_config = GenerationConfig(do_sample=False, use_cache=True, pad_token_id=0)
+    return model.generate(**inputs, max_new_tokens=new_tokens)
+
+
+def record(model: Any, inputs: Mapping[str, Any], settings: Settings, recorder: Recorder) -> Generation:
+    """Writes down the prefill and the first and last decode steps, each in its phase."""
+    prompts, new_tokens = paired(settings.seq or 1, settings.new_tokens or 1)
+    prepare, phases = model.prepare_inputs_for_generation, iter(PHASES)
+    cache = None
+
+    @wraps(prepare)
+    def start_step(input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal cache
+        cache = next((kwargs[name] for name in _CACHE_NAMES if kwargs.get(name) is not None), None)
+        recorder.ledger.enter(lifetimes.held_by(cache), "kv_cache")
+        if (phase := next(phases)) == LAST_DECODE:
+            with recorder.recording(None):
+                input_ids, kwargs = _skip(max(new_tokens) - len(PHASES), input_ids, kwargs, _layers(model, cache))
+            for tensor in (input_ids, *lifetimes.held_by(kwargs)):
+                recorder.ledger.number(tensor.untyped_storage(), is_result=True)
+            recorder.ledger.enter(lifetimes.held_by(cache), "kv_cache")
+        recorder.phase = phase
+        return prepare(input_ids, *args, **kwargs)
+
+    vars(model)["prepare_inputs_for_generation"] = start_step
+    with recorder.recording(PHASES[0]):
+        generate(model, inputs, min(max(new_tokens), len(PHASES)))
+    held = [tensor for tensor in lifetimes.held_by(cache) if tensor.is_meta and tensor.dim()]
+    recorder.ledger.enter(held, "kv_cache")
+    caches = tuple(
+        CacheLayer(*(recorder.ledger.number(t.untyped_storage()) for t in (layer.keys, layer.values)), _window(layer))
+        for layer in _layers(model, cache)
+    )
+    cache_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
+    return Generation(
+        prompts, new_tokens, "eager", cache_bytes, settings.tensor_parallel or 1, settings.weight_bits, caches
+    )
+
+
+def _window(layer: Any) -> int:
+    return int(getattr(layer, "sliding_window", 0) or 0)
+
+
+def _layers(model: nn.Module, cache: Any) -> list[Any]:
+    """Those with keys and values."""
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    odd = next((type(each).__name__ for each in layers or () if not type(each).__name__.startswith(_PLAIN_LAYERS)), "")
+    if layers is None or odd:
+        what = f"its cache has a {odd}, whose growth is not known" if odd else "it keeps none of transformers' caches"
+        raise ForerunError(
+            f"Cannot generate with {type(model).__name__}: {what}. Leave out --mode to predict one forward pass."
+        )
+    return [layer for layer in layers if isinstance(getattr(layer, "keys", None), torch.Tensor) and layer.keys.numel()]
+
+
+def _skip(
+    steps: int, input_ids: torch.Tensor, kwargs: dict[str, Any], layers: list[Any]
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Leaves the cache, and returns the arguments, as they would be so many steps later."""
+    for layer in layers:
+        for count in (steps - 1, 1) if steps > 1 else [1] * steps:  # a window is a view of its last update
+            layer.update(*(t.new_empty((*t.shape[:-2], count, t.shape[-1])) for t in (layer.keys, layer.values)))
+    later = dict(kwargs)
+    for name in ("position_ids", "cache_position"):
+        if kwargs.get(name) is not None:
+            later[name] = kwargs[name] + steps
+    if kwargs.get("attention_mask") is not None:
+        later["attention_mask"] = nn.functional.pad(kwargs["attention_mask"], (0, steps), value=1)
+    return nn.functional.pad(input_ids, (0, steps), value=1), later
