@@ -169,7 +169,7 @@ def test_names_stay_text_in_terminals_and_notebooks():
         ({"batch": True}, "Give a whole number"),
         ({"batch": 1.5}, "Give a whole number"),
         ({"channels_last": "no"}, "Give True or False"),
-        ({"tensor_parallel": 2}, "tensor_parallel is not supported yet"),
+        ({"tensor_parallel": 2}, "--tensor-parallel only applies to generating"),
         ({"stack": "jax"}, "Give a torch version"),
         ({"device": None}, "No device was given"),
         ({"device": 4090}, "A device is a name or a path"),

@@ -15,7 +15,7 @@ KV_CACHE = "kv_cache_bytes"
 
 @dataclass(frozen=True)
 class IdealisedRuntime:
-    """Narayanan et al.'s, with no contention: the prompts' tokens times the first, plus later tokens times the second."""
+    """Narayanan et al.'s (NeurIPS 2023): the latency with no contention, as a linear function of the tokens."""
 
     prompt_ms_per_token: float
     output_ms_per_token: float | None  # for each token after a request's first; None if there is none

@@ -17,6 +17,7 @@ from forerun.eval.labels import rebuilt_rows_of
 from forerun.eval.task import ROLES, Task
 from forerun.models.case import Case
 from forerun.models.features import QUANTITIES
+from forerun.models.generation import steps_of
 from forerun.train.examples import Rows, each_row, map_cases
 from forerun.train.pipeline import require_writable
 from forerun.workloads.graph import SUFFIX
@@ -95,15 +96,15 @@ def _described(folder: Path, row: Measurement, case: Case) -> tuple[str, list[An
     if case.is_design:
         traffic_bytes = sum(tensor.bytes for tensor in case.graph.tensors)
         return row.sample_id, [case.flops, traffic_bytes, len(case.blocks), case.graph.step.parameters, name]
-    launches = case.launches
-    traffic_bytes = case.kernel_table.quantities[launches.kernel_of, QUANTITIES.index("bytes")].sum()
-    return row.sample_id, [
-        launches.flops,
-        int(traffic_bytes),
-        len(launches.kernel_of),
-        case.graph.step.parameters,
-        name,
-    ]
+    each = [[count * amount for amount in _amounts(step)] for count, step in steps_of(case)]
+    return row.sample_id, [*map(sum, zip(*each, strict=True)), case.graph.step.parameters, name]
+
+
+def _amounts(step: Case) -> tuple[int, int, int]:
+    """FLOPs, bytes and launches."""
+    launches = step.launches
+    traffic_bytes = step.kernel_table.quantities[launches.kernel_of, QUANTITIES.index("bytes")].sum()
+    return launches.flops, int(traffic_bytes), len(launches.kernel_of)
 
 
 def _readme(task: Task) -> str:

@@ -57,7 +57,7 @@ def estimate_of(predictor: Predictor, case: Case) -> Estimate:
     if case.graph.generation is None or not isinstance(predictor, SummedPredictor):
         return predictor.estimate(case)
     generation = case.graph.generation
-    stretches = [_Stretch(steps, predictor.estimate(_step_case(case, at))) for at, steps in _stretches(generation)]
+    stretches = [_Stretch(steps, predictor.estimate(step)) for steps, step in steps_of(case)]
     prefill, *decodes = stretches
     costs = {LATENCY: _total(stretches, LATENCY), PREFILL: _total([prefill], LATENCY)}
     if decodes:
@@ -73,12 +73,18 @@ def estimate_of(predictor: Predictor, case: Case) -> Estimate:
     return Estimate(costs, prefill.estimate.assumptions, (*shared, *own, *doubts), _timing(stretches))
 
 
+def steps_of(case: Case) -> list[tuple[int, Case]]:
+    """Ordinary steps that stand for any case, each with how often it runs."""
+    if (generation := case.graph.generation) is None:
+        return [(1, case)]
+    return [(steps, _step_case(case, at)) for at, steps in _stretches(generation)]
+
+
 def flops_of(case: Case) -> int:
     """Of any case; for a generation, over all its steps and GPUs."""
     if (generation := case.graph.generation) is None:
         return case.flops
-    each = (steps * count_flops(step_graph(case.graph, at)) for at, steps in _stretches(generation))
-    return generation.devices * sum(each)
+    return generation.devices * sum(steps * count_flops(step.graph) for steps, step in steps_of(case))
 
 
 def _generation(case: Case) -> Generation:

@@ -1,8 +1,7 @@
-"""From a model's parts to the stages that an engine runs on each GPU: merged, fused and shared out as in Megatron-LM."""
+"""From a model's parts to the stages that an engine runs on each GPU, shared out as in Megatron-LM."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from os.path import commonprefix
 
 from forerun.errors import ForerunError
 from forerun.workloads.generation.dataflow import STREAM, Part, cannot_serve
@@ -60,13 +59,13 @@ def _merging_key(part: Part) -> tuple[object, ...]:
 
 def _linear(group: list[Part], devices: int) -> Iterator[Stage]:
     first, outputs, inputs = group[0], sum(part.sizes[0] for part in group), group[0].sizes[1]
-    prefix = commonprefix([f"{part.module.rpartition('.')[0]}." for part in group]).rpartition(".")[0]
-    module = f"{prefix}.".lstrip(".") + "+".join(part.module.removeprefix(f"{prefix}.") for part in group)
+    owner = first.module.rpartition(".")[0]
+    module = "+".join([first.module, *(part.module.removeprefix(f"{owner}.") for part in group[1:])])
     if _splits_inputs(first):
         inputs = _share(inputs, devices, "inner width", module)
         if widths := [part.sizes[0] for part in first.fed_by("linear")]:  # an activation, gated or not
             read = sum(widths) // devices + inputs * len(first.fed_by("attention"))
-            yield Stage("pass", module.rpartition(".")[0], (read, inputs))
+            yield Stage("pass", owner, (read, inputs))
     elif _splits_outputs(first) and (reader := first.readers[0]).kind == "attention":
         _, kv_heads, copies = _heads(reader, devices)
         _, key_size, value_size, _ = reader.fed_by("cache")[0].sizes
