@@ -74,9 +74,12 @@ class Generation:
         found = cls(
             tuple(record["prompt_tokens"]),
             tuple(record["new_tokens"]),
-            *(record[name] for name in ("runtime", "kv_cache_bytes", "devices", "weight_bits")),
-            caches=tuple(map(CacheLayer._make, record["caches"])),
-            stages=tuple(Stage(kind, module, tuple(sizes)) for kind, module, sizes in record["stages"]),
+            record["runtime"],
+            record["kv_cache_bytes"],
+            record["devices"],
+            record["weight_bits"],
+            tuple(map(CacheLayer._make, record["caches"])),
+            tuple(Stage(kind, module, tuple(sizes)) for kind, module, sizes in record["stages"]),
         )
         counts = (*found.prompt_tokens, *found.new_tokens, found.devices, found.weight_bits or 1)
         sizes = (found.kv_cache_bytes, *(size for stage in found.stages for size in stage.sizes))

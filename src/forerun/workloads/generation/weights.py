@@ -9,7 +9,6 @@ from forerun.workloads.graph import ELEMENT_BYTES, Graph, Op
 from forerun.workloads.settings import WEIGHT_BITS
 
 _SCALE_BITS = 20 / 128  # a 16-bit scale and a zero point for each 128 weights
-_LEAST_OUTPUTS = 513  # a router has fewer, and is left as it is
 
 
 def stored_bytes(weights: int, precision: str, bits: int | None) -> int:
@@ -25,7 +24,7 @@ def settings_in(quantisation: Any) -> dict[str, Any]:
         return {"precision": "fp8"}
     groups = quantisation.get("config_groups")  # compressed-tensors
     if isinstance(groups, Mapping) and len(groups) == 1 and isinstance(group := next(iter(groups.values())), Mapping):
-        weights = group.get("weights") if isinstance(group.get("weights"), Mapping) else {}
+        weights = group["weights"] if isinstance(group.get("weights"), Mapping) else {}
         bits = weights.get("num_bits")
         if group.get("input_activations") and (weights.get("type"), bits) == ("float", 8):
             return {"precision": "fp8"}
@@ -37,13 +36,13 @@ def settings_in(quantisation: Any) -> dict[str, Any]:
 def narrowed(graph: Graph, precision: str, bits: int | None) -> Graph:
     """An eager graph whose products with weights are an engine's. The output layer and routers stay as they are."""
     tensors, ops, storages = list(graph.tensors), list(graph.ops), list(graph.storages)
-    products = [(place, weight) for place, op in enumerate(ops) if (weight := _weight_of(graph, op)) is not None]
-    stacks = {tensors[weight].shape[0] for _, weight in products if len(tensors[weight].shape) == 3}
+    products = [(place, found) for place, op in enumerate(ops) if (found := _weight_of(graph, op)) is not None]
+    expert_counts = {tensors[index].shape[0] for _, index in products if len(tensors[index].shape) == 3}
     head = tensors[products[-1][1]].storage if products else None
     for place, index in products:
         op, weight, kernels = ops[place], graph.tensors[index], EngineKernels(precision)
         *stack, inputs, outputs = weight.shape
-        if weight.storage == head or (not stack and outputs in stacks and outputs < _LEAST_OUTPUTS):
+        if weight.storage == head or (not stack and outputs in expert_counts):
             continue
         rows = tensors[op.outputs[0]].shape[0]
         kernels.linear(rows, outputs, inputs, bits)

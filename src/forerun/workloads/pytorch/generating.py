@@ -115,8 +115,9 @@ def record(model: Any, inputs: Mapping[str, Any], settings: Settings, recorder: 
         generate(model, inputs, min(max(new_tokens), len(PHASES)))
     held = [tensor for tensor in lifetimes.held_by(cache) if tensor.is_meta and tensor.dim()]
     recorder.ledger.enter(held, "kv_cache")
+    number = recorder.ledger.number
     caches = tuple(
-        CacheLayer(*(recorder.ledger.number(t.untyped_storage()) for t in (layer.keys, layer.values)), _window(layer))
+        CacheLayer(number(layer.keys.untyped_storage()), number(layer.values.untyped_storage()), _window(layer))
         for layer in _layers(model, cache)
     )
     cache_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
