@@ -23,13 +23,30 @@ from forerun.workloads.settings import Settings, Target
 
 GPT = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_embd": 32, "n_head": 2, "n_layer": 1}
 ATTENTION = {
-    **{"op_name": "generation_attention", "kernel_source": "vllm_flash_attn", "batch_size": 4, "isl": 1, "step": 63},
-    **{"num_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "window_size": 0, "latency": 0.02},
-    **{"attn_dtype": "bfloat16", "kv_cache_dtype": "bfloat16"},
+    "op_name": "generation_attention",
+    "kernel_source": "vllm_flash_attn",
+    "batch_size": 4,
+    "isl": 1,
+    "step": 63,
+    "num_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "window_size": 0,
+    "latency": 0.02,
+    "attn_dtype": "bfloat16",
+    "kv_cache_dtype": "bfloat16",
 }
 EXPERTS = {
-    **{"moe_dtype": "fp8", "num_tokens": 16, "hidden_size": 2048, "inter_size": 768, "topk": 8, "num_experts": 128},
-    **{"moe_tp_size": 2, "moe_ep_size": 1, "distribution": "balanced", "latency": 0.1},
+    "moe_dtype": "fp8",
+    "num_tokens": 16,
+    "hidden_size": 2048,
+    "inter_size": 768,
+    "topk": 8,
+    "num_experts": 128,
+    "moe_tp_size": 2,
+    "moe_ep_size": 1,
+    "distribution": "balanced",
+    "latency": 0.1,
 }
 GEMM = {"gemm_dtype": "bfloat16", "m": 3, "n": 64, "k": 32, "latency": 0.002}
 REDUCE = {"version": "0.24.0", "allreduce_dtype": "bfloat16", "num_gpus": 4, "message_size": 8192, "latency": 0.005}

@@ -1,10 +1,13 @@
 """NeuSight's models as transformers 4.38 ran them, whose eager attention made more passes over the scores."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from forerun.workloads.frontends.huggingface import HuggingFaceSource
 from forerun.workloads.frontends.source import Building
+from forerun.workloads.graph import Graph
+from forerun.workloads.settings import Settings, Target
 
 if TYPE_CHECKING:
     from forerun.workloads.pytorch.subject import Subject
@@ -14,6 +17,10 @@ _IMPLEMENTATION = "forerun_spelled_out"
 
 class SpelledOutSource(HuggingFaceSource):
     """Its config's `score_passes` lists what happens between the product of queries and keys, and the softmax."""
+
+    def capture(self, settings: Settings, target: Target) -> Graph:
+        # Asking for eager attention would put today's in the place of this one.
+        return super().capture(replace(settings, attention="sdpa"), target)
 
     def build(self, building: Building) -> "Subject":
         from transformers import AttentionInterface
