@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 
 from forerun._progress import Progress
 from forerun.data.dataset import Dataset
+from forerun.data.importers.aiconfigurator_serving import serving_lines
+from forerun.data.importers.rebuild import add_rebuilt
 from forerun.data.importers.timings import Series, Timing, add_timings, kernel
 from forerun.devices import find_device
 from forerun.errors import ForerunError
@@ -46,7 +48,7 @@ def import_aiconfigurator(folder: Path, dataset: Dataset, progress: Progress) ->
     for done, file in enumerate(files):
         progress("Importing kernel tables", done, len(files))
         added += add_timings(file, _timings(file), dataset)
-    return added
+    return added + add_rebuilt(serving_lines(root), dataset, progress)
 
 
 def _timings(file: Path) -> Iterator[Timing]:
