@@ -105,6 +105,26 @@ def test_aiconfigurators_tables_become_the_engines_kernels(tmp_path):
     assert import_source("aiconfigurator", str(tmp_path), dataset) == 0
 
 
+def test_a_servers_time_per_token_is_a_decode_step_only_under_a_light_load(tmp_path):
+    head = "mode,model_path,system,backend,backend_version,precision,pp_size,attention_dp_size,moe_ep_size,tp_size"
+    start = "agg,acme/Tiny-Instruct,h200_sxm,vllm,0.19.0rc1,fp8,1,,1,2"
+    lines = [f"{start},{end}" for end in ("4,16,32,2.5", "64,16,32,9", "4,64,32,3", "4,16,32,nan")]
+    lines += [lines[0].replace("agg", "disagg"), lines[0].replace("Tiny", "Other")]
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    files = {
+        "systems/silicon_sample.csv": "\n".join([f"{head},batch_size,isl,osl,silicon_tpot_ms", *lines]),
+        "model_configs/acme--Tiny_config.json": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"} | sizes,
+        "systems/data/none.txt": "",
+    }
+    write(tmp_path, files)
+    rows = imported("aiconfigurator", tmp_path)[0].rows()
+    assert Counter(row.rebuild.value for row in rows) == {"exact": 1, "not_described": 2, "unreadable": 1}
+    (row,) = (row for row in rows if row.is_usable)
+    assert (row.run, row.device, row.costs) == ("serving", "h200", {"decode_step_ms": 2.5})
+    asked = {"batch": 4, "seq": 16, "new_tokens": 32, "tensor_parallel": 2, "precision": "fp8", "stack": "vllm-0.19.0"}
+    assert row.settings.chosen() == asked | {"mode": "generate", "runtime": "serving"} and row.graph_hash
+
+
 def test_neusights_operators_sum_over_n(tmp_path):
     head = "OPName,Latency,Device,"
     files = {

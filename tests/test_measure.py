@@ -26,6 +26,7 @@ HEAVY = ("mm", "addmm", "bmm", "convolution", "convolution_backward", "_scaled_d
 KERNELS = [
     "gemm(m=8,n=6,k=4,layout=tn)",
     "gemm(m=8,n=6,k=4,repeats=3)",
+    "dense(rows=3,outputs=6,inputs=4)",
     "conv(channels=4,filters=8,size=9,stride=2,groups=2)",
     "depthwise(channels=4,size=8,window=5)",
     "attention(heads=4,tokens=8,head_size=8,kv_heads=2,causal=1)",

@@ -64,4 +64,4 @@ def _lots(ids: list[str], seed: int) -> NDArray[np.float64]:
     """A number from 0 to 1 for each id. Ids are hashes already, so an odd multiplier is enough to shuffle them."""
     leading = np.frombuffer(bytes.fromhex("".join(ids)), [("first", "<u8"), ("rest", "V2")])["first"]
     multiplier = np.uint64(int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8]) | 1)
-    return (leading * multiplier >> np.uint64(11)) / 2.0**53
+    return np.asarray((leading * multiplier >> np.uint64(11)) / 2.0**53)
