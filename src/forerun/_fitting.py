@@ -10,6 +10,7 @@ from forerun.fitted import Fit
 from forerun.models.case import Case
 from forerun.models.memory.search import find_largest
 from forerun.workloads.frontends.saved import SavedGraphSource
+from forerun.workloads.generation.record import DEFAULT_NEW_TOKENS, paired
 from forerun.workloads.settings import MAX_COUNT, Settings
 
 _SHORTEST_SEQ = 16
@@ -23,11 +24,24 @@ def find_fit(asker: Asker, settings: Settings, find: str | None) -> Fit:
     if asker.device.kind == "fpga":
         raise ForerunError("An FPGA has no batch to find. For the precision and reuse that fit, use `forerun sweep`.")
     setting = _setting_to_find(settings, find)
-    limit = MAX_COUNT if setting == "batch" else asker.source.longest_seq() or MAX_COUNT
+    found = _find(asker, settings, setting)
+    if settings.mode == "generate" and find is None and not (settings.batch or settings.seq):
+        return replace(found, alone=_find(asker, settings, "seq"))
+    return found
+
+
+def _find(asker: Asker, settings: Settings, setting: str) -> Fit:
+    new_tokens = paired(settings.seq or 1, settings.new_tokens or DEFAULT_NEW_TOKENS)[1]
+    unit = len(new_tokens) if setting == "batch" else 1  # listed requests repeat as a whole
+    limit = MAX_COUNT // unit
+    if setting == "seq" and (positions := asker.source.longest_seq()):
+        limit = positions - max(new_tokens) * (settings.mode == "generate")
+        if limit < 1:
+            raise ForerunError(f"The model's {positions:,} positions leave no room for a prompt. Lower --new-tokens.")
 
     @cache
     def case_at(size: int) -> Case:
-        return asker.case(replace(settings, **{setting: size}))  # type: ignore[arg-type]
+        return asker.case(replace(settings, **{setting: unit * size}))  # type: ignore[arg-type]
 
     smallest = 1 if setting == "batch" else min(_SHORTEST_SEQ, limit)
     try:
@@ -49,8 +63,8 @@ def find_fit(asker: Asker, settings: Settings, find: str | None) -> Fit:
     found = find_largest(lambda size: case_at(size).trace, room, smallest, limit, degree=1 + (setting == "seq"))
     return Fit(
         setting=setting,
-        largest=found.size,
-        largest_safe=found.with_spare,
+        largest=unit * found.size,
+        largest_safe=found.with_spare and unit * found.with_spare,
         limited_by="limit" if found.is_limit else "memory",
         prediction=asker.prediction(case_at(found.size)),
     )

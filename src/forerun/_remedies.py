@@ -12,9 +12,11 @@ from forerun.fitted import Remedy
 from forerun.models.case import Case
 from forerun.models.memory.platform import usable_bytes
 from forerun.models.memory.trace import PARTS
+from forerun.workloads.settings import WEIGHT_BITS
 
 _USUAL_LORA_RANK = 16
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256)
+_GPUS_IN_A_MACHINE = 8
 
 
 class _Variant(NamedTuple):
@@ -27,7 +29,7 @@ def remedies_for(asker: Asker, case: Case) -> Iterator[Remedy]:
     settings, card_bytes = case.settings, usable_bytes(case.device)
     training = settings.mode == "train"
     half = next((name for name in ("bf16", "fp16") if name in case.device.peak_tflops), None)
-    narrower = {"precision": half} if half and settings.precision not in ("fp16", "bf16") else {}
+    narrower = {"precision": half} if half and settings.precision not in ("fp16", "bf16", "fp8") else {}
     recomputing = {"checkpointing": True} if training and not settings.checkpointing else {}
     peak_bytes = dict(zip(PARTS, case.trace.steady_bytes.max(0).tolist(), strict=True))
     fixed_bytes = peak_bytes["weights"] + peak_bytes["gradients"] + peak_bytes["optimizer"]
@@ -40,7 +42,11 @@ def remedies_for(asker: Asker, case: Case) -> Iterator[Remedy]:
     may_adapt = training and not settings.lora_rank and peak_bytes["weights"] < (1 + bool(narrower)) * card_bytes
     if may_adapt and not any(_has_spare(asker, each.case) for each in variants):
         variants += _captured(asker, case, plain_and_leanest[-1].change | {"lora_rank": _USUAL_LORA_RANK})
+    if settings.mode == "generate" and not any(_has_spare(asker, each.case) for each in variants):
+        variants += _narrow_weights(asker, case, narrower)
     yield from (_remedy(asker, variant) for variant in variants)
+    if settings.mode == "generate":
+        yield from _fewest_shards(asker, plain_and_leanest[-1])
     if training:
         yield from _fewest_gpus(asker, plain_and_leanest)
     yield from _larger_device(asker, plain_and_leanest)
@@ -74,6 +80,24 @@ def _fewest_gpus(asker: Asker, variants: list[_Variant]) -> Iterator[Remedy]:
             plain = sharded(variants[0], count)
             yield _remedy(asker, plain if _has_spare(asker, plain.case) else leanest)
             return
+
+
+def _narrow_weights(asker: Asker, case: Case, narrower: dict[str, Any]) -> Iterator[_Variant]:
+    for bits in (bits for bits in sorted(WEIGHT_BITS, reverse=True) if bits < (case.settings.weight_bits or 16)):
+        for variant in _captured(asker, case, narrower | {"weight_bits": bits}):
+            yield variant
+            if _has_spare(asker, variant.case):
+                return
+
+
+def _fewest_shards(asker: Asker, variant: _Variant) -> Iterator[Remedy]:
+    own, weight_bytes = variant.case.settings.tensor_parallel or 1, variant.case.trace.lasting_bytes
+    for count in (count for count in _GPU_COUNTS if own < count <= _GPUS_IN_A_MACHINE):
+        if weight_bytes * own < count * usable_bytes(variant.case.device):
+            for change, case in _captured(asker, variant.case, {"tensor_parallel": count}):
+                if _has_spare(asker, case):
+                    yield _remedy(asker, _Variant(variant.change | change, case))
+                    return
 
 
 def _larger_device(asker: Asker, variants: list[_Variant]) -> Iterator[Remedy]:

@@ -35,14 +35,33 @@ class Fit:
     limited_by: str  # "memory", or "limit" if the model or Forerun takes no more
     prediction: Prediction  # at the largest size, or at the smallest if nothing fits
     remedies: tuple[Remedy, ...] = ()
+    alone: "Fit | None" = None  # for a generation with no size given: the longest prompt, beside the most requests
+
+    @property
+    def longest_context(self) -> int | None:
+        """In a generation, the longest prompt that was found, with its new tokens."""
+        if self.setting != "seq" or not self._generates or self.largest is None:
+            return self.alone.longest_context if self.alone else None
+        new_tokens = self.prediction.settings["new_tokens"]
+        return self.largest + int(max(new_tokens) if isinstance(new_tokens, list) else new_tokens)
+
+    @property
+    def most_requests(self) -> int | None:
+        return self.largest if self.setting == "batch" and self._generates else None
+
+    @property
+    def _generates(self) -> bool:
+        return bool(self.prediction.settings["mode"] == "generate")
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
+        of_generation = {"longest_context": self.longest_context, "most_requests": self.most_requests}
         return {
             "setting": self.setting,
             "largest": self.largest,
             "largest_safe": self.largest_safe,
             "limited_by": self.limited_by,
+            **(of_generation if self._generates else {}),
             "remedies": [asdict(remedy) for remedy in self.remedies],
             "prediction": self.prediction.to_dict(),
         }
@@ -55,6 +74,9 @@ class Fit:
         return f"<pre>{html.escape(summary)}</pre>{self.prediction._repr_html_()}"
 
     def _summary(self) -> list[str]:
+        return [*self._findings(), *(("", *self.alone._findings()) if self.alone and self.alone.largest else ())]
+
+    def _findings(self) -> list[str]:
         device = printable(self.prediction.device)
         if self.largest is None:
             lines = [f"Nothing fits {device}, not even --{self.setting} {self.prediction.settings[self.setting]}."]
@@ -65,6 +87,13 @@ class Fit:
             return lines
         what = "batch" if self.setting == "batch" else "sequence length"
         lines = [f"The largest {what} that fits {device} is {self.largest:,}."]
+        if self.most_requests:
+            lines = [f"The most concurrent requests that fit {device}, at the lengths below, are {self.largest:,}."]
+        elif context := self.longest_context:
+            lines = [
+                f"The longest context that fits {device} at batch {self.prediction.settings['batch']:,} is "
+                f"{context:,} tokens, with a prompt of {self.largest:,}."
+            ]
         if self.limited_by == "limit":
             lines.append("That is a limit of the model, or of Forerun; the memory may hold more.")
         if self.largest_safe is None:

@@ -20,7 +20,7 @@ def fit(
     as_json: JsonFlag = False,
     **settings: Any,
 ) -> None:
-    """Find the largest batch, or sequence length, that fits a device."""
+    """Find the largest batch, or sequence length, that fits a device; to generate, the most requests or context."""
     from forerun import api
     from forerun.plot import checked_path
 

@@ -18,6 +18,8 @@ from forerun.eval.task import Coded, Pinned, Task
 
 _DIGITS = 6
 _MOST_SLICES = 100  # the largest; a page could not show more
+# Beside its whole, a part is scored, and stays out of the headline.
+_PARTS_OF = {"prefill_ms": "latency_ms", "decode_step_ms": "latency_ms"}
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,14 @@ class Scores:
 
 def score(task: Task, labels: Labels, predictions: Predictions) -> Scores:
     costs = [Answers(c, labels[c], predictions.columns[c], predictions.interval(c)) for c in task.spec.costs]
+    ranked = [each for each in costs if _PARTS_OF.get(each.cost) not in task.spec.costs]
     series = Coded.of(task.test.series)
     by_series = series.rows()
 
     def sliced(rows: NDArray[np.intp]) -> Slice:
         parts = (rows[series.of_row[rows] == place] for place in np.unique(series.of_row[rows]))
-        headline = _mean(task.headline.of(answers.at(part)) for part in parts for answers in costs)
-        box = np.percentile([answers.at(rows).excess_percent for answers in costs], BOX_PERCENTILES)
+        headline = _mean(task.headline.of(answers.at(part)) for part in parts for answers in ranked)
+        box = np.percentile([answers.at(rows).excess_percent for answers in ranked], BOX_PERCENTILES)
         return Slice(len(rows), headline, tuple(map(_rounded, box)))
 
     def slices(found: Mapping[str, NDArray[np.intp]]) -> dict[str, Slice]:
@@ -91,7 +94,7 @@ def score(task: Task, labels: Labels, predictions: Predictions) -> Scores:
         overall,
         slices(Coded.of(task.test.family).rows()),
         slices(Coded.of(task.test.part_on_device).rows()),
-        tuple(map(_rounded, np.nan_to_num(_resampled(task, costs, list(by_series.values())), nan=overall.headline))),
+        tuple(map(_rounded, np.nan_to_num(_resampled(task, ranked, list(by_series.values())), nan=overall.headline))),
     )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.errors import ForerunError, did_you_mean, one_of
 from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.frontends import engine_kernels
+from forerun.workloads.frontends.huggingface import HuggingFaceSource, gpt_config
 from forerun.workloads.frontends.source import Building, TorchSource
 from forerun.workloads.frontends.tiny_shapes import drawn
 from forerun.workloads.graph import Graph
@@ -60,6 +61,11 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
     **{f"generated:{kind}": {"seed": 0} for kind in ("mlp", "cnn", "transformer")},
     "chain:mlp": _CHAIN,
     "chain:cnn": _CHAIN | {"size": REQUIRED},
+    "chain:gpt": {
+        **dict.fromkeys(("depth", "width", "heads", "inner"), REQUIRED),
+        "positions": 2048,
+        "vocabulary": 50304,
+    },
     "chain:tiny": {
         "shape": REQUIRED,
         "layers": REQUIRED,
@@ -198,6 +204,8 @@ class BuiltinSource(TorchSource):
             raise ForerunError(f"{self._kind} is a serving engine's: it can be predicted on a GPU, and not run.")
         if source == "kernel":
             return kernels.subject_of(name, self._parameters)
+        if name == "gpt":
+            return HuggingFaceSource(self.name, gpt_config(**self._parameters)).build(building)
         with building():
             if name == "tiny":
                 module, shape = tiny.network(self._parameters)

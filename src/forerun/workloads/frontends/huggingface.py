@@ -70,6 +70,14 @@ def _check(value: Any, origin: str, depth: int) -> None:
         _check(item, origin, depth - 1)
 
 
+def gpt_config(depth: int, width: int, heads: int, inner: int, positions: int, vocabulary: int) -> dict[str, Any]:
+    """GPT-2's design at any size, with its activation as one kernel."""
+    sizes = {"n_layer": depth, "n_embd": width, "n_head": heads, "n_inner": inner, "n_positions": positions}
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": vocabulary, **sizes}
+    _check(config, "chain:gpt", MAX_CONFIG_DEPTH)
+    return config | {"activation_function": "gelu_pytorch_tanh", "bos_token_id": None, "eos_token_id": None}
+
+
 class HuggingFaceSource(TorchSource):
     build_remedy = "Check the values in the config."
 

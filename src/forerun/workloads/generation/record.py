@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+DEFAULT_NEW_TOKENS = 128
 PHASES = PREFILL, FIRST_DECODE, LAST_DECODE = "prefill", "decode", "last_decode"
 
 # The sizes of each kind of stage. Those of one GPU, for one token.

@@ -10,13 +10,12 @@ from torch import nn
 
 from forerun.errors import ForerunError
 from forerun.workloads.frontends.huggingface_inputs import DEFAULT_TOKENS, position_limit
-from forerun.workloads.generation.record import LAST_DECODE, PHASES, CacheLayer, Generation, paired
+from forerun.workloads.generation.record import DEFAULT_NEW_TOKENS, LAST_DECODE, PHASES, CacheLayer, Generation, paired
 from forerun.workloads.pytorch import lifetimes
 from forerun.workloads.pytorch.recorder import Recorder
 from forerun.workloads.pytorch.subject import Inputs, Subject
 from forerun.workloads.settings import Settings
 
-DEFAULT_NEW_TOKENS = 128
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Of transformers' cache layers, those in which nothing grows but keys and values.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttention")

@@ -1,0 +1,75 @@
+"""Generation times of Megatron-LM's GPT by prompt and output length, from helm-efficiency."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from forerun._progress import Progress
+from forerun.data.dataset import Dataset
+from forerun.data.importers.archives import unpacked
+from forerun.data.measurement import Measurement, Rebuild
+from forerun.errors import ForerunError
+from forerun.workloads.frontends.builtin import BuiltinSource
+from forerun.workloads.settings import Settings
+
+# Assumed: no log names its card or its torch. The models need the larger cards, and torch was before 1.11.
+_DEVICES = {"a100": "a100-sxm-80gb", "v100": "v100-sxm-32gb"}
+_STACK = "torch-1.10"
+_METHOD = "Megatron-LM's own loop, with tokenising and sampling; mean wall time of 50 runs, to 1 ms"
+_SIZES = {
+    "depth": "num_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "inner": "ffn_hidden_size",
+    "positions": "max_position_embeddings",
+}
+_RUNTIME = re.compile(r"Runtime for \{'num_input_tokens': (\d+), 'num_output_tokens': (\d+)\}: ([\d.]+) seconds")
+
+
+def import_helm(folder: Path, dataset: Dataset, progress: Progress) -> int:
+    """The rows' names rebuild their graphs, so none is captured here."""
+    with unpacked(folder) as root:
+        files, added = [file for name in _DEVICES for file in sorted(root.glob(f"logs/{name}/*.log"))], 0
+        if not files:
+            raise ForerunError(f"{folder} has no logs/a100/*.log. Give a clone of helm-efficiency.")
+        for done, file in enumerate(files):
+            progress("Reading logs", done, len(files))
+            try:
+                # A log that was started again holds several dumps, and the results follow their own.
+                runs = re.split(r"-+ arguments -+", file.read_text("utf-8", "replace"))[1:]
+                rows = [row for number, text in enumerate(runs) for row in _rows(file, number, text)]
+            except (ForerunError, LookupError, ValueError) as error:
+                raise ForerunError(f"Cannot read {file}: {error!r}. Give a whole, unchanged copy.") from error
+            added += dataset.add(rows)
+    return added
+
+
+def _rows(file: Path, number: int, text: str) -> Iterator[Measurement]:
+    if not (times_ms := {(int(p), int(n)): round(1e3 * float(s), 3) for p, n, s in _RUNTIME.findall(text)}):
+        return
+    arguments = dict(re.findall(r"^ +(\w+) \.+ (\S+)$", text, re.MULTILINE))
+    sizes = ",".join(f"{name}={arguments[key]}" for name, key in _SIZES.items())
+    source = BuiltinSource(f"chain:gpt({sizes},vocabulary={re.findall(r'new size: ([0-9]+)', text)[0]})")
+    devices = int(arguments["tensor_model_parallel_size"])
+    template = Measurement(
+        *("helm-efficiency", file.stem + f"#{number + 1}" * bool(number), source.name, _DEVICES[file.parent.name]),
+        Settings(mode="generate", batch=1, precision="fp16", stack=_STACK),
+        _METHOD,
+        group=file.stem,
+    )
+    if devices > 1:
+        settings = replace(template.settings, tensor_parallel=devices)
+        note = "transformers has no counterpart of Megatron's way to share this model between GPUs"
+        template = replace(template, settings=settings, rebuild=Rebuild.NOT_DESCRIBED, note=note)
+    elif counted := re.search(r"number of parameters .*: (\d+)", text):
+        parameters = sum(each.numel() for each in source.subject.module.parameters())
+        if parameters != int(counted[1]):
+            note = f"{int(counted[1]):,} parameters when measured, {parameters:,} now"
+            template = replace(template, rebuild=Rebuild.MODEL_CHANGED, note=note)
+    for (prompt, new), latency_ms in times_ms.items():
+        costs = {"latency_ms": latency_ms}
+        if (prefill_ms := times_ms.get((prompt, 1))) and (new == 1 or latency_ms > prefill_ms):
+            costs["prefill_ms"] = prefill_ms
+            costs |= {"decode_step_ms": (latency_ms - prefill_ms) / (new - 1)} if new > 1 else {}
+        yield replace(template, settings=replace(template.settings, seq=prompt, new_tokens=new), costs=costs)
