@@ -18,7 +18,7 @@ from forerun.workloads.generation.steps import step_graph
 
 PREFILL, DECODE_STEP = "prefill_ms", "decode_step_ms"
 _ENERGY, _POWER = "energy_j", "power_w"
-_EVEN_STRETCHES = 6
+_EVEN_STRETCHES = 11
 _MOST_DEPARTURES = 12  # steps at which requests finish, each of which starts a stretch
 _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical")
 # No data calibrates these factors on the slow end of an interval: they are judgements.

@@ -20,4 +20,4 @@ def outgrown_bytes(graph: Graph) -> int:
                 for size in (max(_OWN_SEGMENT_BYTES, last_bytes * first // last), last_bytes)
             )
             total += max(0, high - low) * (low + high - 1) // 2 * _SEGMENT_ROUNDING_BYTES
-    return total
+    return total + total // max(1, 2 * len(generation.caches))  # one more of each size, to copy into

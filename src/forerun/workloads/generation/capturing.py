@@ -17,7 +17,9 @@ _SHORT_PROMPT = 7  # a prime, so that no other size passes for the count of toke
 def capture_generation(subject: Subject, settings: Settings, target: Target, short_prefills: dict[str, Graph]) -> Graph:
     """`short_prefills` keeps what serving needs of this model, by precision, from one question to the next."""
     subject, settings = generating.prepared(subject, settings)
-    subject, settings = _quantised(subject, settings)
+    asks_its_own = settings.weight_bits or settings.precision == "fp8"
+    is_left_out = weights.left_out_by(None if asks_its_own else subject.quantisation)
+    subject, settings = _quantised(replace(subject, quantisation=None) if asks_its_own else subject, settings)
     precision = Precision.of(subject, settings).name
     wide = replace(settings, precision="bf16") if precision == "fp8" else settings
     prompts, new_tokens = paired(settings.seq or 1, settings.new_tokens or 1)
@@ -29,7 +31,7 @@ def capture_generation(subject: Subject, settings: Settings, target: Target, sho
             short_prefills[key] = capture(generating.with_prompts(bare, short), short, Target())
         own = short_prefills[key]
         asked = Generation(prompts, new_tokens, "serving", 0, settings.tensor_parallel or 1, settings.weight_bits)
-        graph = serving.served(own, asked, replace(own.step, precision=precision, batch=batch))
+        graph = serving.served(own, asked, replace(own.step, precision=precision, batch=batch), is_left_out)
         has_experts = any(stage.kind == "experts" for stage in (graph.generation or asked).stages)
         spread = ("Each token picks its experts at random, and a step reads only those picked.",) * has_experts
         graph = replace(
@@ -40,7 +42,7 @@ def capture_generation(subject: Subject, settings: Settings, target: Target, sho
     else:
         graph = capture(subject, wide, target)
         if precision == "fp8" or settings.weight_bits:
-            graph = weights.narrowed(graph, precision, settings.weight_bits)
+            graph = weights.narrowed(graph, precision, settings.weight_bits, is_left_out)
     parameters = sum(each.numel() for each in subject.module.parameters())  # not one GPU's share
     tokens = sum(new_tokens) * batch // len(new_tokens)
     return replace(
@@ -49,15 +51,15 @@ def capture_generation(subject: Subject, settings: Settings, target: Target, sho
 
 
 def _quantised(subject: Subject, settings: Settings) -> tuple[Subject, Settings]:
-    """Follows the config's quantisation, unless the question names its own."""
+    """Follows the config's quantisation, unless the question names a precision that rules it out."""
     change: dict[str, Any] = {}
     assumptions, warnings = subject.assumptions, subject.warnings
-    if subject.quantisation and not (settings.weight_bits or settings.precision == "fp8"):
+    if subject.quantisation:
         change = weights.settings_in(subject.quantisation)
         if settings.precision not in (None, *("fp16", "bf16") * ("weight_bits" in change)):
             change = {}
         for name, value in change.items():
-            assumptions += (f"The config's quantisation is taken as {flag_of(name)} {value}, in every layer.",)
+            assumptions += (f"The config's quantisation is taken as {flag_of(name)} {value}.",)
         warnings += (UNQUANTISED,) * (not change)
     settings = replace(settings, **change)
     if settings.weight_bits and Precision.of(subject, settings).name == "fp32":

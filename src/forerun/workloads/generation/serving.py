@@ -1,7 +1,7 @@
 """A generation as an engine such as vLLM or SGLang runs it: its kernels in any step, and its memory."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from forerun.workloads.engine import DTYPES, EngineKernels
@@ -16,15 +16,22 @@ _POOLS = ("parameter", "buffer", "activation")  # an engine's tensors live in th
 _STREAM_COPIES = 3  # the residual, the layer's input and its result
 
 
-def served(short_prefill: Graph, asked: Generation, step: Step) -> Graph:
-    """`short_prefill` is the model's own, for one prompt. `asked` has no stages yet."""
+def served(short_prefill: Graph, asked: Generation, step: Step, is_left_out: Callable[[str], bool]) -> Graph:
+    """`short_prefill` is the model's own, for one prompt. `asked` has no stages yet.
+
+    `is_left_out` tells the modules that quantisation spares.
+    """
     assert short_prefill.generation
     caches, tokens = short_prefill.generation.caches, short_prefill.generation.prompt_tokens[0]
     parts = parts_of(short_prefill, tokens)
     attended = sum(short_prefill.storages[number].bytes for layer in caches for number in layer[:2])
     if attended < short_prefill.generation.kv_cache_bytes:
         raise cannot_serve("", "it keeps a state besides keys and values")
-    generation = replace(asked, stages=stages_of(parts, tokens, asked.devices))
+    stages = tuple(
+        stage._replace(kind="plain_linear") if stage.kind == "linear" and is_left_out(stage.module) else stage
+        for stage in stages_of(parts, tokens, asked.devices)
+    )
+    generation = replace(asked, stages=stages)
     generation = replace(generation, kv_cache_bytes=_cache_bytes(generation, step))
     kernels = EngineKernels(step.precision)
     for number, phase in enumerate((PREFILL, FIRST_DECODE)[: 1 + generation.decode_steps]):

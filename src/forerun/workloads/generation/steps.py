@@ -50,14 +50,13 @@ def _between(graph: Graph, generation: Generation, number: int) -> tuple[tuple[T
         ops += late if is_late or change == "equal" else early
         for old, new in zip(early, late, strict=True) if change == "equal" else ():
             for before, after in zip(old.inputs + old.outputs, new.inputs + new.outputs, strict=True):
-                if graph.tensors[before].shape != graph.tensors[after].shape:
-                    tensors[after] = _grown(graph.tensors[before], graph.tensors[after], number, generation)
+                small, large = graph.tensors[before], graph.tensors[after]
+                if small.shape != large.shape and len(small.shape) == len(large.shape):
+                    tensors[before] = tensors[after] = _grown(small, large, number, generation)
     return tuple(tensors), ops
 
 
 def _grown(first: Tensor, last: Tensor, number: int, generation: Generation) -> Tensor:
-    if len(first.shape) != len(last.shape):
-        return last
     done, span = number - 1, generation.decode_steps - 1
     # A size that grew by less than one a step met a window on the way.
     shape = tuple(

@@ -1,13 +1,15 @@
 """Quantised weights: what a config asks for, what they take, and an eager graph that multiplies by them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from forerun.workloads.engine import DTYPES, EngineKernels, experts_touched
 from forerun.workloads.graph import ELEMENT_BYTES, Graph, Op
 from forerun.workloads.settings import WEIGHT_BITS
 
+_EXEMPTIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")
 _SCALE_BITS = 20 / 128  # a 16-bit scale and a zero point for each 128 weights
 
 
@@ -33,7 +35,18 @@ def settings_in(quantisation: Any) -> dict[str, Any]:
     return {"weight_bits": int(bits)} if bits in WEIGHT_BITS else {}
 
 
-def narrowed(graph: Graph, precision: str, bits: int | None) -> Graph:
+def left_out_by(quantisation: Any) -> Callable[[str], bool]:
+    """Whether a `quantization_config` keeps the module of this name unquantised."""
+    lists = [quantisation.get(key) for key in _EXEMPTIONS] if isinstance(quantisation, Mapping) else []
+    names = [str(name) for each in lists if isinstance(each, list) for name in each]
+    # A user's regular expression is never run: only its commonest parts are understood.
+    patterns = [
+        name[3:].rstrip("$").replace(".*", "*").replace("\\", "") if name.startswith("re:") else name for name in names
+    ]
+    return lambda module: any(fnmatchcase(f".{module.partition('+')[0]}.", f"*.{each}.*") for each in patterns)
+
+
+def narrowed(graph: Graph, precision: str, bits: int | None, is_left_out: Callable[[str], bool]) -> Graph:
     """An eager graph whose products with weights are an engine's. The output layer and routers stay as they are."""
     tensors, ops, storages = list(graph.tensors), list(graph.ops), list(graph.storages)
     products = [(place, found) for place, op in enumerate(ops) if (found := _weight_of(graph, op)) is not None]
@@ -42,7 +55,7 @@ def narrowed(graph: Graph, precision: str, bits: int | None) -> Graph:
     for place, index in products:
         op, weight, kernels = ops[place], graph.tensors[index], EngineKernels(precision)
         *stack, inputs, outputs = weight.shape
-        if weight.storage == head or (not stack and outputs in expert_counts):
+        if weight.storage == head or (not stack and (outputs in expert_counts or is_left_out(op.module))):
             continue
         rows = tensors[op.outputs[0]].shape[0]
         kernels.linear(rows, outputs, inputs, bits)

@@ -44,6 +44,7 @@ def real_step(subject: Subject, settings: Settings, device: str) -> Iterator[Cal
         forward = torch.compile(module, dynamic=False)
     forward = partial(forward, *inputs.args, **inputs.kwargs)
     if generates:
+        inputs.kwargs["input_ids"].random_(forward.func.get_input_embeddings().num_embeddings)  # to spread over experts
         forward = partial(generating.generate, module, inputs.kwargs, max(paired(1, settings.new_tokens or 1)[1]))
     autocast = partial(torch.autocast, device, precision.autocast_dtype) if precision.autocast_dtype else nullcontext
 
