@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 # A task never changes. Add a line for a new one, and never edit one.
 DIGESTS = {
     "cpu-kernels": "fbef44ec77ea089e4366",
+    "energy": "ef10040f1dff42af92e5",
     "few-shot-latency": "0f2a9668604640118dee",
     "fpga-exemplar": "eeb1eb5e31ca88ff6161",
     "fpga-synthetic": "8c8d44324c37ab847d01",

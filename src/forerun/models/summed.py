@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
 from forerun.devices import Device
 from forerun.errors import ForerunError
-from forerun.models import breakdown, members
+from forerun.models import breakdown, members, power
 from forerun.models.blend import Blend
 from forerun.models.calibration import Adjustable, Calibration
 from forerun.models.card import Card
@@ -36,7 +37,15 @@ class SummedPredictor:
 
     @property
     def costs(self) -> tuple[str, ...]:
-        return self.ensemble.encoding.costs
+        """With a power law of its own, it has learned energy and power too."""
+        return self.ensemble.encoding.costs + power.COSTS * (self.power_law is not None)
+
+    @cached_property
+    def power_law(self) -> power.PowerLaw | None:
+        return power.PowerLaw.from_dict(self.card.fitted["power"]) if "power" in self.card.fitted else None
+
+    def with_power_law(self, law: power.PowerLaw) -> "SummedPredictor":
+        return replace(self, card=replace(self.card, fitted={**self.card.fitted, "power": law.to_dict()}))
 
     def with_calibration(self, new: Calibration) -> "SummedPredictor":
         calibrations = (*(old for old in self.calibrations if old.device.name != new.device.name), new)
@@ -81,7 +90,7 @@ class SummedPredictor:
             return design_estimate(self.card, case, corrected, self.ensemble.encoding.exact)
         calibration, launches = self.calibration_for(case.device, case.stack), case.launches
         corrected = self.corrected(case, calibration.device if calibration else self.card.as_trained(case.device))
-        costs, warnings, timing = {}, [], None
+        costs, warnings, timing, energy = {}, [], None, Estimate()
         if LATENCY in self.costs:
             step = self._adjustable(case, corrected, calibration.peers if calibration else None)
             cost, reasons, problem, times, path = self._clock(calibration, step.problem).latency(step)
@@ -94,6 +103,7 @@ class SummedPredictor:
                 )
             layers = breakdown.by_layer(case.graph, launches, problem, times, path)
             timing = Timing(breakdown.by_limit(problem, times, path), layers, times.total_s)
+            energy = self._energy(case, costs[LATENCY])
         for name in corrected.others:
             if not (case.device.has_data_sheet or self.card.about(name).has_seen(case.device)):
                 continue  # nothing at all is known of it
@@ -101,7 +111,17 @@ class SummedPredictor:
             warnings += [f"{name} is extrapolated: {'; '.join(reasons)}."] if reasons else []
         if unknown := sorted({kernel.call.kind for kernel in launches.kernels if kernel.work.family == "unknown"}):
             warnings.append(f"No formula for {', '.join(unknown)}: costed by bytes alone, which may be far too low.")
-        return Estimate(costs, (calibration.summary,) if calibration else (), tuple(warnings), timing)
+        assumptions = (*((calibration.summary,) if calibration else ()), *energy.assumptions)
+        return Estimate({**costs, **energy.costs}, assumptions, tuple(warnings), timing)
+
+    def _energy(self, case: Case, latency: Cost) -> Estimate:
+        """By its own law, or else the shipped one, unless it learned energy or power as it learns any other cost."""
+        from forerun.models.storage import load_predictor  # which loads this class
+
+        if case.device.kind != "gpu" or not set(self.ensemble.encoding.costs).isdisjoint(power.COSTS):
+            return Estimate()
+        law = self.power_law or getattr(load_predictor("mlp"), "power_law", None)
+        return law.estimate(case, latency) if law else Estimate()
 
     def latencies(self, cases: Sequence[Case]) -> list[Cost]:
         """As `estimate` gives them, with the work that the cases share done once."""
@@ -114,7 +134,7 @@ class SummedPredictor:
             device = calibration.device if calibration else self.card.as_trained(alike[0].device)
             peers = calibration.peers if calibration else None
             steps: Iterable[Adjustable] = (self._adjustable(c, self.corrected(c, device), peers) for c in alike)
-            if sees_kernels_alone(self.card.family) and self.costs == (LATENCY,) and peers is None:
+            if sees_kernels_alone(self.card.family) and self.ensemble.encoding.costs == (LATENCY,) and peers is None:
                 steps = pooled(self.ensemble, alike, device, self.card.has_seen(device))
             for place, case, step in zip(places, alike, steps, strict=True):
                 clock = clock or self._clock(calibration, step.problem)
@@ -142,7 +162,10 @@ class SummedPredictor:
         calibrations = tuple(map(Calibration.from_dict, card.fitted.get("calibrations", ())))
         if any(peer not in card.devices for each in calibrations for peer in each.peers or ()):
             raise ValueError("a calibration blends a device that the card lacks")
-        return cls(card, members.ensemble_of(card, arrays), calibrations)
+        loaded = cls(card, members.ensemble_of(card, arrays), calibrations)
+        if loaded.power_law and LATENCY not in loaded.costs:
+            raise ValueError("a power law needs a latency")
+        return loaded
 
 
 def _across_devices(latency: Cost, case: Case) -> Cost:

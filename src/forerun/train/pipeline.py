@@ -16,6 +16,7 @@ from forerun.train import parity, scoring, tabular
 from forerun.train.corpus import corpus_of
 from forerun.train.examples import Rows, each_row, only, rows_of
 from forerun.train.memory import train_memory
+from forerun.train.power import train_power
 from forerun.train.recipe import Recipe
 from forerun.train.report import provenance
 from forerun.train.splits import Split, split_each_set, split_groups
@@ -93,6 +94,8 @@ def train_predictor(
         save_predictor(predictor := replace(predictor, card=card), out)
         parity.save(scored, card, out)
         notes += scoring.lost_to_baselines(card.metrics, recipe.family)
+    if law := train_power(recipe, seen, progress):  # after scoring, since the baselines give no energy
+        save_predictor(predictor := predictor.with_power_law(law), out)
     return Outcome(predictor.card, notes, curves, tuning)
 
 

@@ -1,0 +1,66 @@
+"""The power law's errors with a model, and with a GPU, left out.
+
+    forerun data import energaizer && python benchmarks/energy.py [--predictor DIR] [--all-models]
+
+The law gets the measured latency. With --predictor, it also gets that predictor's, which should not have learned these
+rows. The `energy` task's test models take no part unless --all-models is given.
+"""
+
+import argparse
+from dataclasses import asdict
+
+import numpy as np
+
+from forerun._progress import silent
+from forerun.eval.task import find_task
+from forerun.models.power import chip_of
+from forerun.models.predictor import Cost
+from forerun.models.storage import load_predictor
+from forerun.train.examples import map_cases, rows_of
+from forerun.train.power import law_of, readings_of
+from forerun.train.recipe import Recipe
+
+
+def report(name: str, scored: list[tuple[float, Cost]]) -> None:
+    measured, value, low, high = np.array([(y, cost.value, cost.low, cost.high) for y, cost in scored]).T
+    covered = (low <= measured) & (measured <= high)
+    print(
+        f"  {name:16}{len(scored):4} rows  MAPE {np.abs(value / measured - 1).mean():6.1%}  "
+        f"bias {np.median(value / measured) - 1:+6.1%}  covered {covered.mean():4.0%}  "
+        f"width {np.median((high - low) / measured):4.0%}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--predictor")
+    parser.add_argument("--all-models", action="store_true")
+    arguments = parser.parse_args()
+    hidden = () if arguments.all_models else find_task("energy").spec.test_groups
+    rows = rows_of(Recipe(datasets=("energaizer",), leave_out=hidden))
+    readings, cases = readings_of(rows, silent), list(map_cases(lambda *pair: pair, rows, silent))
+    print(asdict(law_of(readings).constants))
+
+    latencies = {"measured": [Cost(*[row.costs["latency_ms"]] * 3, "learned") for row, _ in cases]}
+    if arguments.predictor:
+        predictor = load_predictor(arguments.predictor)
+        latencies["predicted"] = [predictor.estimate(case).costs["latency_ms"] for _, case in cases]
+    names = {chip_of(case.device): case.device.name for _, case in cases}
+    for what, labels in (("model", [each.group for each in readings]), ("GPU", [names[r.chip] for r in readings])):
+        laws = {
+            label: law_of([each for each, own in zip(readings, labels, strict=True) if own != label])
+            for label in sorted(set(labels))
+        }
+        for kind, times in latencies.items():
+            print(f"One {what} left out, with the {kind} latency")
+            scored = [
+                (row.costs["energy_j"], laws[label].estimate(case, latency).costs["energy_j"])
+                for (row, case), label, latency in zip(cases, labels, times, strict=True)
+            ]
+            for label in laws:
+                report(label, [each for each, own in zip(scored, labels, strict=True) if own == label])
+            report("all", scored)
+
+
+if __name__ == "__main__":
+    main()
