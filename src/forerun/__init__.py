@@ -10,7 +10,8 @@ from forerun._version import __version__ as __version__
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
-    from forerun.api import fit, measure, predict, sweep
+    from forerun.api import compare, fit, measure, predict, sweep
+    from forerun.compared import Comparison
     from forerun.fitted import Fit
     from forerun.measured import Measured
     from forerun.models.predictor import Cost
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Captured",
+    "Comparison",
     "Cost",
     "Fit",
     "ForerunError",
@@ -27,6 +29,7 @@ __all__ = [
     "Prediction",
     "Scorer",
     "Sweep",
+    "compare",
     "fit",
     "measure",
     "predict",
@@ -41,6 +44,8 @@ _MODULES = {
     "Fit": "fitted",
     "Scorer": "scorer",
     "Captured": "scorer",
+    "Comparison": "compared",
+    "compare": "api",
     "fit": "api",
     "measure": "api",
     "predict": "api",

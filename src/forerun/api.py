@@ -1,15 +1,16 @@
 """Answers questions. The command line is a thin layer over this."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from forerun._asking import Asker, own_part, place_of, question_of
 from forerun._fitting import find_fit
+from forerun._prices import PRICE, checked_price, price_in, priced
 from forerun._progress import Progress, silent
-from forerun.data.questions import Question, read_questions
+from forerun.data.questions import Question, read_question_table
 from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.fitted import Fit
@@ -20,6 +21,7 @@ from forerun.workloads.settings import Settings
 
 if TYPE_CHECKING:
     from forerun.collectors.machine import Machine
+    from forerun.compared import Comparison
     from forerun.measured import Measured
     from forerun.swept import Sweep
 
@@ -27,7 +29,13 @@ _Path = str | os.PathLike[str]
 
 
 def predict(
-    model: Any, inputs: Any = None, *, device: _Path | None = None, predictor: _Path | None = None, **settings: Any
+    model: Any,
+    inputs: Any = None,
+    *,
+    device: _Path | None = None,
+    predictor: _Path | None = None,
+    price_per_hour: float | None = None,
+    **settings: Any,
 ) -> Prediction:
     """Predict what one step of `model` costs on `device`, with no need for the device or the weights.
 
@@ -37,6 +45,7 @@ def predict(
         device: A catalogue name, a TOML file, or "cpu" or "cuda" for this machine's. Only an hls4ml configuration
             that names its part needs none.
         predictor: A shipped predictor's name, or a folder.
+        price_per_hour: Of one device, in any currency. The answer's `price` is that of a million samples or tokens.
         **settings: The command line's flags with `_` for `-`, such as `batch=64, precision="amp-fp16"`.
             `optimizer` may also be a `torch.optim` optimiser of the module, a list of them, or a class or function
             that makes one from the parameters. It is left untouched too.
@@ -44,8 +53,37 @@ def predict(
     Raises:
         ForerunError: For bad input, naming the cause and the remedy.
     """
+    price = checked_price(price_per_hour)
     asker, parsed = _asker(model, inputs, device, predictor, settings)
-    return asker.prediction(asker.case(parsed))
+    return priced(asker.prediction(asker.case(parsed)), price)
+
+
+def compare(
+    model: Any,
+    inputs: Any = None,
+    *,
+    device: _Path | Sequence[_Path] | None = None,
+    price_per_hour: float | Mapping[Any, float] | None = None,
+    rank_by: str | None = None,
+    predictor: _Path | None = None,
+    **settings: Any,
+) -> "Comparison":
+    """Predict `model` on several devices, and rank them. One that cannot run it is a row with the reason.
+
+    Args:
+        model, inputs, predictor, **settings: As for `predict`, but a list for `batch`, `seq` or `new_tokens` is a
+            sweep. Mixed request lengths are a list inside that list.
+        device: GPUs or CPUs, each as for `predict`. Default: every GPU of the catalogue.
+        price_per_hour: Of one device: one price for all, or a mapping from devices to theirs.
+        rank_by: "latency", "throughput", "energy" or "cost". Default: "cost" if every device has a price, else
+            "latency".
+
+    Raises:
+        ForerunError: For bad input, or if no device can run the model.
+    """
+    from forerun._comparing import compare_devices
+
+    return compare_devices(model, inputs, device, price_per_hour, rank_by, Panel.load(predictor), settings)
 
 
 def sweep(
@@ -156,7 +194,8 @@ def predict_table(
     path: _Path, defaults: dict[str, Any], predictor: _Path | None = None, progress: Progress = silent
 ) -> Iterator[Prediction | ForerunError]:
     """One answer, or one error, for each row in order. `defaults` fill the cells that are empty."""
-    questions, loaded = read_questions(path, defaults), Panel.load(predictor)
+    usual_price = checked_price(defaults.get(PRICE))
+    (table, questions), loaded = read_question_table(path, defaults, (PRICE,)), Panel.load(predictor)
     source_for = lru_cache(maxsize=4)(source_of)  # a sweep builds its model once
     place_for = lru_cache(maxsize=64)(partial(place_of, panel=loaded))
     for done, question in enumerate(questions):
@@ -165,8 +204,8 @@ def predict_table(
             yield question
             continue
         try:
-            place = place_for(question.device)
-            answer = _answer(source_for(question.model), place, question.settings, loaded)
+            place, price = place_for(question.device), price_in(table, table.rows[done]) or usual_price
+            answer = priced(_answer(source_for(question.model), place, question.settings, loaded), price)
             yield replace(answer, warnings=answer.warnings + question.warnings)
         except ForerunError as error:
             yield ForerunError(f"Row {question.row}: {error}")

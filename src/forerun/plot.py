@@ -23,6 +23,7 @@ from forerun.models.predictor import Timing
 if TYPE_CHECKING:
     from forerun.prediction import Prediction
 
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")  # Okabe and Ito's
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_POINTS = 1500
 _NEAR_ENOUGH_TO_DRAW = 2.5  # a card over this many times the peak would flatten the picture
@@ -96,6 +97,18 @@ def picture(file: str | os.PathLike[str], title: str, size_inches: tuple[float, 
         write_atomically(path, drawn.getvalue())
     except OSError as error:
         raise ForerunError(f"Cannot write {path}: {error.strerror}. Choose another place for the plot.") from error
+
+
+def plain_log_ticks(axis: Any) -> None:
+    """Numbers like 200 on a logarithmic axis, as many as its span has room for."""
+    low, high = axis.get_view_interval()
+    firsts = "123456789" if high < 3 * low else "1235" if high < 10 * low else "125" if high < 100 * low else "1"
+
+    def label(value: float, _: Any) -> str:
+        return f"{value:,.12g}" if f"{value:e}"[0] in firsts else ""
+
+    axis.set_major_formatter(label)
+    axis.set_minor_formatter(label)
 
 
 def save_plot(prediction: "Prediction", drawing: Drawing, file: str | os.PathLike[str]) -> None:

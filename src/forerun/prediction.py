@@ -46,12 +46,26 @@ class Prediction:
     predictor: str
     verdict: Verdict | None = None
     memory: MemoryUse | None = None  # on GPUs
+    price_per_hour: float | None = None  # of one device, in any currency
     _drawing: Drawing | None = field(default=None, compare=False)
 
     @property
     def bound(self) -> str:
         """What takes most of the time: "compute", "memory" or "launches"; "" if no latency was predicted."""
         return max(self.time_shares, key=self.time_shares.__getitem__, default="")
+
+    @property
+    def price(self) -> dict[str, Cost]:
+        """In the currency of `price_per_hour`: "per_million_samples" and, for text models, "per_million_tokens"."""
+        if self.price_per_hour is None:
+            return {}
+        # Under sharding the throughput is each GPU's, so their count cancels.
+        per_s = self.price_per_hour * (self.settings.get("tensor_parallel") or 1) / 3600
+        latency = self.costs["latency_ms"]
+        return {
+            f"per_million_{name.removesuffix('_per_s')}": multiplied(latency, 1e6 * per_s / rate / latency.value)
+            for name, rate in self.throughput.items()
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -61,6 +75,7 @@ class Prediction:
             "settings": dict(self.settings),
             "costs": {name: asdict(cost) for name, cost in self.costs.items()},
             "throughput": dict(self.throughput),
+            "price": self._price_record(),
             "bound": self.bound,
             "time_shares": dict(self.time_shares),
             "layers": [asdict(layer) for layer in self.layers[:_LAYERS_IN_JSON]],
@@ -71,6 +86,16 @@ class Prediction:
             "warnings": list(self.warnings),
             "predictor": self.predictor,
         }
+
+    def _price_record(self) -> dict[str, Any] | None:
+        if self.price_per_hour is None:
+            return None
+        prices = {name: asdict(cost) for name, cost in self.price.items()}
+        return {"per_hour": self.price_per_hour, "devices": self.device_count, **prices}
+
+    @property
+    def device_count(self) -> int:
+        return int(self.settings.get("tensor_parallel") or self.settings.get("devices") or 1)
 
     def plot(self, file: str | os.PathLike[str]) -> None:
         """Draw memory over the step, and the roofline, in a .png, .svg or .pdf file."""
@@ -120,6 +145,7 @@ class Prediction:
             *(_fact(name, cost) for name, cost in self.costs.items() if name == "latency_ms"),
             ["Throughput", ", ".join(rates)],
             *(_fact(name, cost) for name, cost in self.costs.items() if name not in self._shown_apart()),
+            *self._price_facts(),
             *self._memory_facts(),
             ["Parameters", parameters],
             ["FLOPs", f"{scaled(workload.flops, ('', 'k', 'M', 'G', 'T', 'P'))} a step"],
@@ -127,6 +153,15 @@ class Prediction:
             *self._utilisation_facts(),
         ]
         return [fact for fact in facts if fact[1]]
+
+    def _price_facts(self) -> list[list[str]]:
+        if self.price_per_hour is None:
+            return []
+        name, cost = list(self.price.items())[-1]  # tokens, if there are any
+        value, low, high = map(significant, (cost.value, cost.low, cost.high))
+        hourly = f"{self.device_count} x " * (self.device_count > 1) + f"{self.price_per_hour:g} an hour"
+        what = name.replace("per_", "a ").replace("_", " ")
+        return [["Cost", f"{value} {what} at {hourly}  (90% interval {low} to {high}, {cost.basis})"]]
 
     def _shown_apart(self) -> set[str]:
         memory = {"allocated_bytes", "reserved_bytes", "memory_bytes"} if self.memory else set()
@@ -173,6 +208,10 @@ class Prediction:
     def _notes(self) -> list[tuple[str, tuple[str, ...]]]:
         sections = (("Assumptions", self.assumptions), ("Warnings", self.warnings))
         return [(heading, notes) for heading, notes in sections if notes]
+
+
+def multiplied(cost: Cost, factor: float) -> Cost:
+    return Cost(cost.value * factor, cost.low * factor, cost.high * factor, cost.basis)
 
 
 def _fact(name: str, cost: Cost) -> list[str]:

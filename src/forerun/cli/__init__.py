@@ -9,11 +9,12 @@ import typer
 
 from forerun import __version__
 from forerun._text import printable
-from forerun.cli import calibrate, collect, data, devices, evaluate, fit, measure, predict, sweep, train
+from forerun.cli import calibrate, collect, compare, data, devices, evaluate, fit, measure, predict, sweep, train
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(predict.predict)
+app.command()(compare.compare)
 app.command()(fit.fit)
 app.command()(sweep.sweep)
 app.command()(measure.measure)

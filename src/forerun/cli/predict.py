@@ -25,6 +25,7 @@ _HEADER = [
     "Basis",
     "Memory",
     "Fit",
+    "Cost",
     "Notes",
 ]
 _DESIGN_COSTS = {
@@ -43,18 +44,21 @@ def predict(
     model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
     device: Annotated[str | None, option("NAME|FILE", DEVICE_HELP)] = None,
     table: Annotated[str | None, option("FILE", "One question a row. Flags fill the empty cells.")] = None,
+    price_per_hour: Annotated[
+        float | None, option("PRICE", "Of one device. Gives the cost of a million samples or tokens.")
+    ] = None,
     plot: PlotOption = None,
     predictor: PredictorOption = None,
     as_json: JsonFlag = False,
     **settings: Any,
 ) -> None:
-    """Predict a model's latency and memory on a GPU or CPU, or its resources and cycles on an FPGA."""
+    """Predict a model's latency, memory and energy on a GPU or CPU, or its resources and cycles on an FPGA."""
     if (model is None) == (table is None):
         raise ForerunError("Give either a MODEL or --table FILE, like: forerun predict timm:resnet50 --device rtx4090")
     if table is not None:
         if plot is not None:
             raise ForerunError("--plot draws one question. Leave out --plot or --table.")
-        _predict_table(table, settings | {"device": device}, predictor, as_json)
+        _predict_table(table, settings | {"device": device, "price_per_hour": price_per_hour}, predictor, as_json)
         return
     from forerun import api
     from forerun.plot import checked_path
@@ -62,7 +66,7 @@ def predict(
     picture = None if plot is None else checked_path(plot)
     # A model's own code may print.
     with progress_shown(f"Capturing {model}"), redirect_stdout(sys.stderr):
-        prediction = api.predict(model, device=device, predictor=predictor, **settings)
+        prediction = api.predict(model, device=device, predictor=predictor, price_per_hour=price_per_hour, **settings)
         if picture:
             prediction.plot(picture)
     if as_json:
@@ -84,13 +88,15 @@ def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, a
             if as_json:
                 print_json({"error": str(answer)} if isinstance(answer, ForerunError) else answer.to_dict(), results)
                 continue
-            cells, said = (["failed", *[""] * 9], [str(answer)]) if isinstance(answer, ForerunError) else _row(answer)
+            cells, said = (["failed", *[""] * 10], [str(answer)]) if isinstance(answer, ForerunError) else _row(answer)
             marks = " ".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in said)
             if isinstance(answer, DesignPrediction):
                 designs.append([*_design_row(answer), marks])
             else:
                 rows.append([*cells, marks])
     if not as_json:
+        if not any(row[-2] for row in rows[1:]):  # no row has a price
+            rows = [[*row[:-2], row[-1]] for row in rows]
         footnotes = [f"[{number}] {printable(note)}" for note, number in notes.items()]
         parts = [aligned(rows, (3, 5, 6, 8)) * (len(rows) > 1), aligned(designs, range(4, 11)) * (len(designs) > 1)]
         print_lines([line for part in (*parts, footnotes) if part for line in ("", *part)][1:])
@@ -109,7 +115,8 @@ def _row(answer: "Prediction") -> tuple[list[str], list[str]]:
             latency.basis,
         ]
     memory = in_binary_units(answer.costs["memory_bytes"].value) if "memory_bytes" in answer.costs else ""
-    return [*question, *times, memory, answer.verdict or ""], list(answer.warnings)
+    prices = [f"{significant(cost.value)} a million {name.rpartition('_')[2]}" for name, cost in answer.price.items()]
+    return [*question, *times, memory, answer.verdict or "", "".join(prices[-1:])], list(answer.warnings)
 
 
 def _design_row(answer: "Prediction") -> list[str]:

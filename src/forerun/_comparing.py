@@ -1,0 +1,132 @@
+"""One model on many devices, with as few captures as they have operator streams."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from forerun._asking import Asker, place_of, question_of
+from forerun._prices import checked_price, priced
+from forerun.compared import MEASURES, SWEPT, Comparison, Entry, ranked
+from forerun.devices import catalogue
+from forerun.errors import ForerunError, one_of
+from forerun.models.case import Case
+from forerun.models.panel import Panel
+from forerun.workloads.cache import graph_for
+from forerun.workloads.frontends import Source
+from forerun.workloads.graph import Graph
+from forerun.workloads.settings import Settings, Target
+
+_MOST_QUESTIONS = 256
+
+
+class _Remembering(Source):
+    """Keeps a model's graphs of one question in memory, whether or not the cache on disk can hold them."""
+
+    def __init__(self, source: Source) -> None:
+        self.name, self.has_own_optimizer, self._source = source.name, source.has_own_optimizer, source
+        self.is_served, self.warnings = source.is_served, list[str]()
+        self._graphs: dict[Target | str, Graph | ForerunError] = {}
+
+    def capture(self, settings: Settings, target: Target) -> Graph:
+        if not (found := self._graphs.get(target) or self._graphs.get(target.kind)):
+            try:
+                found = graph_for(self._source, settings, target, self.warnings.append)
+            except ForerunError as error:
+                found = error
+            # Targets of one kind differ only in their attention kernels.
+            is_alike = isinstance(found, Graph) and (settings.attention == "eager" or not _may_attend(found))
+            self._graphs[target.kind if is_alike else target] = found
+        if isinstance(found, ForerunError):
+            raise found
+        return found
+
+
+def _may_attend(graph: Graph) -> bool:
+    return any("attention" in op.kind or ("softmax" in op.kind and "log" not in op.kind) for op in graph.ops)
+
+
+def compare_devices(
+    model: Any, inputs: Any, devices: Any, prices: Any, rank_by: str | None, panel: Panel, settings: dict[str, Any]
+) -> Comparison:
+    points = _points(settings)
+    source, _ = question_of(model, inputs, settings | points[0])
+    own_optimizer = {"optimizer": None} if source.has_own_optimizer else {}
+    questions = dict.fromkeys(Settings.parse(settings | point | own_optimizer) for point in points)
+    places = _places(devices, source, panel)
+    price_of = _prices(prices, places, source, panel)
+    measure = _measure(rank_by, list(price_of.values()))
+
+    entries, warnings = list[Entry](), list[str]()
+    for question in questions:
+        remembering, cases, answered = _Remembering(source), dict[int, Case](), []
+        for name, place in places.items():
+            asker, asked = Asker(remembering, place, panel), {key: question.to_dict().get(key) for key in SWEPT}
+            try:
+                case = asker.case(question)
+                case = cases.setdefault(id(case.graph), case).moved(case.device, case.settings)
+                answer = priced(asker.prediction(case), price_of[name])
+                answered.append(Entry(name, asked, replace(answer, _drawing=None)))
+            except ForerunError as error:
+                answered.append(Entry(name, asked, error=str(error)))
+        entries += ranked(answered, measure)
+        warnings += remembering.warnings
+    if not any(entry.prediction for entry in entries):
+        raise ForerunError(entries[0].error)
+    return Comparison(tuple(entries), measure, tuple(dict.fromkeys(warnings)))
+
+
+def _listed(given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | os.PathLike)
+    return list(itertools.islice(given, _MOST_QUESTIONS + 1)) if is_many else [given]
+
+
+def _points(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    values = {name: _listed(settings[name]) or [None] for name in SWEPT if name in settings}
+    points = list(itertools.islice(itertools.product(*values.values()), _MOST_QUESTIONS + 1))
+    if len(points) > _MOST_QUESTIONS:
+        raise ForerunError(f"The sweep has over {_MOST_QUESTIONS} points. Give fewer batches or lengths.")
+    return [dict(zip(values, point, strict=True)) for point in points]
+
+
+def _places(devices: Any, source: Source, panel: Panel) -> dict[str, Any]:
+    """By the name of each one's rows. Two that share a name go by what was given."""
+    if devices is None or not (given := _listed(devices)):
+        return {device.name: device for device in catalogue() if device.kind == "gpu"}
+    places, seen = {}, []
+    for each in given:
+        device = Asker(source, place := place_of(each, panel), panel).device
+        if device.kind == "fpga":
+            raise ForerunError(
+                f"{device.name} is an FPGA, whose costs are of another kind. Use `forerun sweep` for it."
+            )
+        if device not in seen:
+            places[str(each) if device.name in places else device.name] = place
+            seen.append(device)
+    return places
+
+
+def _prices(prices: Any, places: Mapping[str, Any], source: Source, panel: Panel) -> dict[str, float | None]:
+    """In a mapping, the key None holds the price of the devices that it does not name."""
+    named: dict[Any, Any] = dict(prices) if isinstance(prices, Mapping) else {None: prices}
+    found = dict.fromkeys(places, checked_price(named.pop(None, None)))
+    devices = {Asker(source, place, panel).device: name for name, place in places.items()}
+    for key, price in named.items():
+        device = None if key in places else Asker(source, place_of(key, panel), panel).device
+        if device and device not in devices:
+            raise ForerunError(
+                f"{device.name} has a price, but is not compared. Add --device {key}, or drop its price."
+            )
+        found[devices[device] if device else key] = checked_price(price)
+    return found
+
+
+def _measure(rank_by: str | None, prices: list[float | None]) -> str:
+    measure = ("cost" if all(prices) else "latency") if rank_by is None else str(rank_by).strip().lower()
+    if measure not in MEASURES:
+        raise ForerunError(f"--rank-by {rank_by} is not supported. Choose {one_of(MEASURES)}.")
+    if measure == "cost" and not any(prices):
+        raise ForerunError("--rank-by cost needs prices. Add one for each device, like --price-per-hour h100=2.5.")
+    return measure

@@ -1,0 +1,89 @@
+"""`forerun compare`."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from forerun.cli.console import JsonFlag, print_json, progress_shown
+from forerun.cli.options import MODEL_HELP, PredictorOption, option, with_settings
+from forerun.errors import ForerunError
+
+_SWEEPS = {
+    "batch": "Samples a step. Repeat it, or list several, to sweep.",
+    "seq": "Tokens a sequence. Repeat it to sweep: with --mode generate, a list is one batch of mixed lengths.",
+    "new_tokens": "Tokens to generate. Repeat it to sweep.",
+}
+
+
+def _with_sweeps(command: Callable[..., None]) -> Callable[..., None]:
+    """Make the settings that can be swept repeatable."""
+    for name in _SWEEPS.keys() & command.__annotations__.keys():
+        command.__annotations__[name] = Annotated[list[str] | None, option("N", _SWEEPS[name])]
+    parameters = inspect.signature(command).parameters.values()
+    repeatable = [each.replace(annotation=command.__annotations__[each.name]) for each in parameters]
+    vars(command)["__signature__"] = inspect.Signature(repeatable)
+    return command
+
+
+@_with_sweeps
+@with_settings
+def compare(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)],
+    device: Annotated[list[str] | None, option("NAME|FILE", "Repeatable. Default: every GPU of the catalogue.")] = None,
+    price_per_hour: Annotated[
+        list[str] | None, option("[DEVICE=]PRICE", "Of one device, like h100=2.5; repeatable. Alone, of all others.")
+    ] = None,
+    rank_by: Annotated[
+        str | None,
+        option("MEASURE", "latency, throughput, energy or cost. Default: cost if all have one, else latency."),
+    ] = None,
+    plot: Annotated[str | None, option("FILE", "Draw the comparison: .png, .svg or .pdf.")] = None,
+    predictor: PredictorOption = None,
+    as_json: JsonFlag = False,
+    **settings: Any,
+) -> None:
+    """Rank devices for a model by latency, energy or cost, over batches and lengths."""
+    from forerun import api
+    from forerun.plot import checked_path
+
+    picture, prices = None if plot is None else checked_path(plot), _prices(price_per_hour or [])
+    generates = str(settings["mode"]).strip().lower() == "generate"
+    for name in _SWEEPS.keys() & settings.keys():
+        if settings[name] and (name == "batch" or not generates):
+            settings[name] = _counts(name, settings[name])
+    with progress_shown(f"Comparing devices for {model}"), redirect_stdout(sys.stderr):
+        found = api.compare(
+            model, device=device, price_per_hour=prices, rank_by=rank_by, predictor=predictor, **settings
+        )
+        if picture:
+            found.plot(picture)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        print(found)
+
+
+def _counts(name: str, texts: list[str]) -> list[int | str]:
+    """What is no count stays text, for the settings to refuse."""
+    words = re.findall(r"[^\s,;]+", " ".join(texts)) or texts
+    if any(re.fullmatch("0[0-9]+", word) for word in words):
+        raise ForerunError(f"In --{name.replace('_', '-')}, a comma parts two values. Write 2048, not 2,048.")
+    return [int(word) if re.fullmatch("-?[0-9]{1,18}", word) else word for word in words]
+
+
+def _prices(texts: list[str]) -> dict[str | None, float]:
+    prices: dict[str | None, float] = {}
+    for text in texts:
+        device, _, price = text.rpartition("=")
+        try:
+            prices[device.strip() or None] = float(price)
+        except ValueError:
+            raise ForerunError(
+                f"Cannot read --price-per-hour {text!r:.60}. Give one device and a number, like h100=2.5."
+            ) from None
+    return prices
