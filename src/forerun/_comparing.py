@@ -111,7 +111,7 @@ def _places(devices: Any, source: Source, panel: Panel) -> dict[str, Any]:
 def _prices(prices: Any, places: Mapping[str, Any], source: Source, panel: Panel) -> dict[str, float | None]:
     """In a mapping, the key None holds the price of the devices that it does not name."""
     named: dict[Any, Any] = dict(prices) if isinstance(prices, Mapping) else {None: prices}
-    found = dict.fromkeys(places, checked_price(named.pop(None, None)))
+    found: dict[str, float | None] = dict.fromkeys(places, checked_price(named.pop(None, None)))
     devices = {Asker(source, place, panel).device: name for name, place in places.items()}
     for key, price in named.items():
         device = None if key in places else Asker(source, place_of(key, panel), panel).device
