@@ -13,7 +13,7 @@ from forerun.errors import ForerunError
 from forerun.models.memory.allocator import CachingAllocator
 from forerun.models.memory.growth import outgrown_bytes
 from forerun.workloads.formulas import call_of, count_flops
-from forerun.workloads.generation.steps import step_graph
+from forerun.workloads.generation.steps import Steps
 from forerun.workloads.graph import Graph
 from forerun.workloads.pytorch.lifetimes import held_by
 from forerun.workloads.settings import Target
@@ -63,7 +63,7 @@ def test_every_step_and_the_cache_are_those_of_a_real_generate(name, prompts):
     graph = generation(name, CPU, seq=prompts)
     assert len(steps) == 14 and not graph.warnings
     for number, real in enumerate(steps):
-        assert heavy(step_graph(graph, number)) == +real, number
+        assert heavy(Steps(graph)[number]) == +real, number
     assert graph.generation.kv_cache_bytes == cache_bytes
     if name in SERVED:  # transformers keeps one token less than a window
         served = generation(name, seq=10, batch=2, runtime="serving")
@@ -108,14 +108,14 @@ def test_a_served_layer_is_four_products_and_a_few_passes():
 def test_eager_shards_follow_the_plan_of_transformers():
     whole, halved = generation(LLAMA), generation(LLAMA, tensor_parallel=2)
     assert 2 * halved.generation.kv_cache_bytes == whole.generation.kv_cache_bytes
-    assert 2 * count_flops(step_graph(halved, 5)) == pytest.approx(count_flops(step_graph(whole, 5)), rel=1e-3)
-    assert sum(op.kind == "all_reduce" for op in step_graph(halved, 5).ops) == 5
+    assert 2 * count_flops(Steps(halved)[5]) == pytest.approx(count_flops(Steps(whole)[5]), rel=1e-3)
+    assert sum(op.kind == "all_reduce" for op in Steps(halved)[5].ops) == 5
     assert halved.step.parameters == whole.step.parameters
 
 
 @pytest.mark.parametrize(("batch", "touched"), [(1, 2), (4, 5), (64, 8)])
 def test_a_decode_step_reads_only_the_experts_that_were_picked(batch, touched):
-    step = step_graph(generation("mixtral", runtime="serving", batch=batch), 1)
+    step = Steps(generation("mixtral", runtime="serving", batch=batch))[1]
     stacks = {tensor.shape for tensor in step.tensors if tensor.role == "parameter" and len(tensor.shape) == 3}
     assert stacks == {(touched, 192, 64), (touched, 64, 96)}
 
@@ -143,7 +143,7 @@ def test_mixed_requests_do_the_work_that_they_would_do_apart(requests, number):
     def flops_and_cache(some):
         prompts, new_tokens = zip(*some, strict=True)
         graph = generation(LLAMA, runtime="serving", seq=prompts, new_tokens=new_tokens)
-        return number < max(new_tokens) and count_flops(step_graph(graph, number)), graph.generation.kv_cache_bytes
+        return number < max(new_tokens) and count_flops(Steps(graph)[number]), graph.generation.kv_cache_bytes
 
     apart = [flops_and_cache([request]) for request in requests]
     assert flops_and_cache(requests) == tuple(map(sum, zip(*apart, strict=True)))
@@ -177,6 +177,11 @@ def test_the_blocks_that_a_cache_outgrows_are_those_of_the_allocator():
         ("llama", {"tensor_parallel": 4}, "does not divide the config's num_key_value_heads, which is 2"),
         ("gpt2", {"tensor_parallel": 2}, "no plan to share GPT2LMHeadModel"),
         ("lfm2", {"runtime": "serving"}, "model.layers.0.conv: it runs convolution"),
+        (
+            source("llama", model_type="doge", architectures=["DogeForCausalLM"]),
+            {"runtime": "serving"},
+            "reads its cache",
+        ),
         (source("llama", architectures=["LlamaModel"]), {}, "LlamaModel is none"),
     ],
 )

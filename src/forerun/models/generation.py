@@ -12,13 +12,14 @@ from forerun.models.case import Case
 from forerun.models.costs import LATENCY
 from forerun.models.predictor import Basis, Cost, Estimate, LayerCost, Predictor, Timing
 from forerun.models.summed import SummedPredictor
-from forerun.workloads.formulas import count_flops
 from forerun.workloads.generation.record import Generation
-from forerun.workloads.generation.steps import step_graph
+from forerun.workloads.generation.steps import Steps
+from forerun.workloads.graph import Graph
 
 PREFILL, DECODE_STEP = "prefill_ms", "decode_step_ms"
 _ENERGY, _POWER = "energy_j", "power_w"
-_EVEN_STRETCHES = 11
+_STEPS = "generation_steps"
+_EVEN_STRETCHES = 7
 _MOST_DEPARTURES = 12  # steps at which requests finish, each of which starts a stretch
 _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical")
 # No data calibrates these factors on the slow end of an interval: they are judgements.
@@ -35,14 +36,14 @@ class _Stretch(NamedTuple):
 
 def prefill_case(case: Case) -> Case:
     """The step over the prompts, which also gives each request its first token."""
-    return _step_case(case, 0)
+    return _step_case(case, Steps(case.graph)[0])
 
 
 def decode_case(case: Case, share: float = 0.5) -> Case:
     """The decode step that far through the generation: the first at 0 and the last at 1."""
     if not (steps := _generation(case).decode_steps):
         raise ForerunError("A generation of one token has no decode step. Raise --new-tokens.")
-    return _step_case(case, 1 + round(share * (steps - 1)))
+    return _step_case(case, Steps(case.graph)[1 + round(share * (steps - 1))])
 
 
 def costs_given(predictor: Predictor) -> tuple[str, ...]:
@@ -77,14 +78,17 @@ def steps_of(case: Case) -> list[tuple[int, Case]]:
     """Ordinary steps that stand for any case, each with how often it runs."""
     if (generation := case.graph.generation) is None:
         return [(1, case)]
-    return [(steps, _step_case(case, at)) for at, steps in _stretches(generation)]
+    if _STEPS not in vars(case):  # kept as the case keeps its own cached properties
+        graphs = Steps(case.graph)
+        vars(case)[_STEPS] = [(steps, _step_case(case, graphs[at])) for at, steps in _stretches(generation)]
+    return list(vars(case)[_STEPS])
 
 
 def flops_of(case: Case) -> int:
     """Of any case; for a generation, over all its steps and GPUs."""
     if (generation := case.graph.generation) is None:
         return case.flops
-    return generation.devices * sum(steps * count_flops(step.graph) for steps, step in steps_of(case))
+    return generation.devices * sum(steps * step.flops for steps, step in steps_of(case))
 
 
 def _generation(case: Case) -> Generation:
@@ -93,8 +97,7 @@ def _generation(case: Case) -> Generation:
     return case.graph.generation
 
 
-def _step_case(case: Case, number: int) -> Case:
-    graph = step_graph(case.graph, number)
+def _step_case(case: Case, graph: Graph) -> Case:
     settings = replace(case.settings, mode="infer", batch=graph.step.batch, seq=None, new_tokens=None)
     return Case(graph, case.device, settings)
 

@@ -79,7 +79,8 @@ def _linear(group: list[Part], devices: int) -> Iterator[Stage]:
 
 def _is_latent(attention: Part) -> bool:
     """Whether its keys and values are worked out from what the cache holds."""
-    return any(source.fed_by("cache") for source in attention.fed_by("linear"))
+    heads, _, value_size = attention.sizes
+    return any(each.fed_by("cache") and each.sizes[0] > heads * value_size for each in attention.fed_by("linear"))
 
 
 def _heads(attention: Part, devices: int) -> tuple[int, int, int]:
@@ -94,11 +95,13 @@ def _heads(attention: Part, devices: int) -> tuple[int, int, int]:
 def _attention(part: Part, devices: int) -> Iterator[Stage]:
     (heads, kv_heads, _), (_, query_size, result_size) = _heads(part, devices), part.sizes
     _, key_size, value_size, window = part.fed_by("cache")[0].sizes
+    if devices > 1 and not any(map(_splits_inputs, part.readers)):
+        raise cannot_serve(part.module, "no product leads from its heads back to the embedding's stream")
     if any(source.is_rotated for source in part.fed_by("linear")):
         rotated = (heads + kv_heads) * (min(key_size, value_size) if _is_latent(part) else key_size)
         yield Stage("pass", part.module, (rotated, rotated))
     if part.fed_by("cache")[0].readers[0] is not part and not _is_latent(part):
-        raise cannot_serve(part.module, "it shares another layer's cache")
+        raise cannot_serve(part.module, "something else reads its cache too")
     yield Stage("pass", part.module, (kv_heads * (key_size + value_size),) * 2)  # into the cache
     if _is_latent(part):
         sizes = (heads, key_size + value_size, (query_size + result_size) // 2, window)

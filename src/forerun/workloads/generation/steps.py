@@ -1,59 +1,75 @@
 """Any one step of a generation, as an ordinary graph."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import cached_property
+from typing import NamedTuple
 
 from forerun.workloads.engine import EngineKernels
 from forerun.workloads.generation import serving
-from forerun.workloads.generation.record import FIRST_DECODE, LAST_DECODE, PREFILL, Generation
+from forerun.workloads.generation.record import FIRST_DECODE, LAST_DECODE, PHASES, Generation
 from forerun.workloads.graph import Graph, Op, Tensor
 
 
-def step_graph(graph: Graph, number: int) -> Graph:
+class _Alignment(NamedTuple):
+    """The first decode step against the last. Once the context fills a window, a layer may run other operators."""
+
+    early_ops: tuple[Op, ...]  # the last step's, and the first's where the two differ
+    growing: frozenset[tuple[int, int]]  # a tensor in the first step, and the same in the last
+
+
+class Steps:
     """Step 0 is the prefill, and the decode steps count from 1."""
-    generation, step = graph.generation, replace(graph.step, mode="infer")
-    if generation is None or not 0 <= number <= generation.decode_steps:
-        raise ValueError(f"the graph has no step {number}")
-    if generation.stages:
-        requests, kernels = serving.running(generation, step.batch, number), EngineKernels(step.precision)
-        serving.run_step(kernels, generation, requests)
-        tokens = sum(new * count for (new, _), count in requests.items())
-        return kernels.graph(replace(step, batch=requests.total(), tokens=tokens))
-    if 1 < number < generation.decode_steps:
-        tensors, ops = _between(graph, generation, number)
-    else:
-        tensors, ops = graph.tensors, _ops_of(graph, (PREFILL, FIRST_DECODE, LAST_DECODE)[min(number, 2)])
-    tokens = step.batch * (1 if number else max(generation.prompt_tokens))
-    return Graph(tensors, tuple(op._replace(phase="forward") for op in ops), replace(step, tokens=tokens))
 
+    def __init__(self, graph: Graph) -> None:
+        if graph.generation is None:
+            raise ValueError("the graph is no generation")
+        self._graph, self._generation = graph, graph.generation
 
-def _ops_of(graph: Graph, phase: str) -> list[Op]:
-    return [op for op in graph.ops if op.phase == phase]
+    def __getitem__(self, number: int) -> Graph:
+        generation, step = self._generation, replace(self._graph.step, mode="infer")
+        if not 0 <= number <= generation.decode_steps:
+            raise IndexError(f"the generation has no step {number}")
+        if generation.stages:
+            requests, kernels = serving.running(generation, step.batch, number), EngineKernels(step.precision)
+            serving.run_step(kernels, generation, requests)
+            tokens = sum(new * count for (new, _), count in requests.items())
+            return kernels.graph(replace(step, batch=requests.total(), tokens=tokens))
+        step = replace(step, tokens=step.batch * (1 if number else max(generation.prompt_tokens)))
+        if 1 < number < generation.decode_steps:
+            return Graph(*self._between(number), step)
+        return Graph(self._graph.tensors, self._ops[PHASES[min(number, 2)]], step)
 
+    @cached_property
+    def _ops(self) -> dict[str, tuple[Op, ...]]:
+        ops = self._graph.ops
+        return {phase: tuple(op._replace(phase="forward") for op in ops if op.phase == phase) for phase in PHASES}
 
-def _between(graph: Graph, generation: Generation, number: int) -> tuple[tuple[Tensor, ...], list[Op]]:
-    """The last step's operators, at sizes between the first's and their own.
+    def _between(self, number: int) -> tuple[tuple[Tensor, ...], tuple[Op, ...]]:
+        generation, captured = self._generation, self._graph.tensors
+        tensors = list(captured)
+        for before, after in self._alignment.growing:
+            tensors[before] = tensors[after] = _grown(captured[before], captured[after], number, generation)
+        window = min((layer.window for layer in generation.caches if layer.window), default=0)
+        is_late = max(generation.prompt_tokens) + number >= window if window else 2 * number > generation.decode_steps
+        return tuple(tensors), self._ops[LAST_DECODE] if is_late else self._alignment.early_ops
 
-    Once the context fills a sliding window, a layer may run other operators. Those come from the nearer side of that.
-    """
-    first, last = _ops_of(graph, FIRST_DECODE), _ops_of(graph, LAST_DECODE)
-    context = max(generation.prompt_tokens) + number
-    window = min((layer.window for layer in generation.caches if layer.window), default=0)
-    is_late = context >= window if window else 2 * number > generation.decode_steps
-    keys = [[(op.kind, op.module, len(op.inputs), len(op.outputs)) for op in ops] for ops in (first, last)]
-    blocks = [("equal", 0, len(first), 0, len(last))]
-    if keys[0] != keys[1]:
-        blocks = list(SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes())
-    tensors, ops = list(graph.tensors), []
-    for change, start, stop, late_start, late_stop in blocks:
-        early, late = first[start:stop], last[late_start:late_stop]
-        ops += late if is_late or change == "equal" else early
-        for old, new in zip(early, late, strict=True) if change == "equal" else ():
-            for before, after in zip(old.inputs + old.outputs, new.inputs + new.outputs, strict=True):
-                small, large = graph.tensors[before], graph.tensors[after]
-                if small.shape != large.shape and len(small.shape) == len(large.shape):
-                    tensors[before] = tensors[after] = _grown(small, large, number, generation)
-    return tuple(tensors), ops
+    @cached_property
+    def _alignment(self) -> _Alignment:
+        first, last, tensors = self._ops[FIRST_DECODE], self._ops[LAST_DECODE], self._graph.tensors
+        keys = [[(op.kind, op.module, len(op.inputs), len(op.outputs)) for op in ops] for ops in (first, last)]
+        blocks: Sequence[tuple[str, int, int, int, int]] = [("equal", 0, len(first), 0, len(last))]
+        if keys[0] != keys[1]:
+            blocks = SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
+        early_ops, pairs = list[Op](), set[tuple[int, int]]()
+        for change, start, stop, late_start, late_stop in blocks:
+            early, late = first[start:stop], last[late_start:late_stop]
+            early_ops += late if change == "equal" else early
+            for old, new in zip(early, late, strict=True) if change == "equal" else ():
+                pairs.update(zip(old.inputs + old.outputs, new.inputs + new.outputs, strict=True))
+        shapes = ((pair, tensors[pair[0]].shape, tensors[pair[1]].shape) for pair in pairs)
+        return _Alignment(tuple(early_ops), frozenset(pair for pair, a, b in shapes if a != b and len(a) == len(b)))
 
 
 def _grown(first: Tensor, last: Tensor, number: int, generation: Generation) -> Tensor:
