@@ -10,7 +10,7 @@ from forerun.data.measurement import LEADING_COLUMNS, TRAILING_COLUMNS
 from forerun.data.tables import Row, Table, read_table
 from forerun.data.units import names_a_cost
 from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.settings import COUNTS, FLAGS, LENGTHS, NAMES, Settings
+from forerun.workloads.settings import COUNTS, FLAGS, GENERATION_ONLY, LENGTHS, NAMES, Settings
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ def read_question_table(
     ignored = [column for column in table.columns if column not in known and not names_a_cost(column)]
     for column in ignored:
         # Ignoring a misspelt setting would answer another question than the one that was asked.
-        if hint := did_you_mean(column, (name for name in NAMES if name not in table.columns), cutoff=0.66):
+        lacking = [name for name in NAMES if name not in table.columns]
+        hint = did_you_mean(column, (name for name in lacking if name not in GENERATION_ONLY), cutoff=0.66)
+        if hint := hint or did_you_mean(column, lacking, cutoff=0.8):  # "weights" and "tokens" are no misspellings
             raise ForerunError(f"{path} has the column {column!r}, which is not a setting.{hint} Rename it.")
     warnings = (f"These columns were ignored: {', '.join(ignored)}.",) if ignored else ()
     questions: list[Question | ForerunError] = []

@@ -19,7 +19,7 @@ from forerun.workloads.graph import Graph
 PREFILL, DECODE_STEP = "prefill_ms", "decode_step_ms"
 _ENERGY, _POWER = "energy_j", "power_w"
 _STEPS = "generation_steps"
-_EVEN_STRETCHES = 7
+_EVEN_STRETCHES = 8  # and as many remainders of a length, which change how well a kernel's tiles fit
 _MOST_DEPARTURES = 12  # steps at which requests finish, each of which starts a stretch
 _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical")
 # No data calibrates these factors on the slow end of an interval: they are judgements.
@@ -103,11 +103,16 @@ def _step_case(case: Case, graph: Graph) -> Case:
 
 
 def _stretches(generation: Generation) -> list[tuple[int, int]]:
-    """The middle step of each, and how many steps it has. The prefill is the first."""
+    """A step near the middle of each, with remainders taken in turn, and its count of steps. First, the prefill."""
     steps, departures = generation.decode_steps, sorted(set(generation.new_tokens))
     even = (1 + steps * part // _EVEN_STRETCHES for part in range(_EVEN_STRETCHES + 1))
     edges = sorted({0, *even, *departures[:: math.ceil(len(departures) / _MOST_DEPARTURES)]})
-    return [((start + stop) // 2, stop - start) for start, stop in pairwise(edges)]
+    found = []
+    for place, (start, stop) in enumerate(pairwise(edges)):
+        middle, half = (start + stop) // 2, _EVEN_STRETCHES // 2
+        shift = (place - middle + half) % _EVEN_STRETCHES - half if stop - start >= _EVEN_STRETCHES else 0
+        found.append((middle + shift, stop - start))
+    return found
 
 
 def _total(stretches: Sequence[_Stretch], name: str, factor: float = 1) -> Cost:
