@@ -3,15 +3,20 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from forerun.collectors.stations import Station
 from forerun.collectors.timing import Method, Reading, TooSlowError
 from forerun.data.measurement import Measurement, Status
 from forerun.errors import ForerunError
+from forerun.workloads.circuit.summary import graph_of
 from forerun.workloads.frontends import Source, source_of
 from forerun.workloads.graph import Graph
 from forerun.workloads.settings import Settings, Target
+
+if TYPE_CHECKING:
+    from forerun.collectors.fpga.toolchain import Toolchain
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "_ALLOC_FAILED")
 _MAX_NOTE_LENGTH = 600
@@ -95,14 +100,17 @@ def run(job: Job, machine: Station) -> Outcome:
         is_design = device.kind == "fpga"
         settings = job.settings.suited(device.kind, device.name, source.choices().runtime if is_design else None)
         row = replace(row, group=source.family(), settings=with_stack(settings, machine.record))
-        captured = source.capture(settings, Target.of(device.kind, device.capability, str(row.settings.stack)))
-        device.require_precision(captured.step.precision)
-        if not is_design:  # there a precision would take the place of each layer's own
-            step = captured.step
+        if is_design:  # its row gets no precision, which would take the place of each layer's own
+            captured = graph_of(design := source.design(settings))
+            read = partial(cast("Toolchain", machine).synthesise, design)
+        else:
+            captured = source.capture(settings, Target.of(device.kind, device.capability, str(row.settings.stack)))
+            device.require_precision((step := captured.step).precision)
             row = replace(row, settings=replace(row.settings, batch=step.batch, precision=step.precision))
+            read = partial(machine.read, source, settings)
         if source.needs_stored_graph:
             graph, row = captured, replace(row, graph_hash=captured.content_hash)
-        reading = machine.read(source, settings, job.method)
+        reading = read(job.method)
     except Exception as error:
         status = Status.TIMED_OUT if isinstance(error, TooSlowError) else Status.FAILED
         status = Status.OUT_OF_MEMORY if is_out_of_memory(error) else status

@@ -15,6 +15,7 @@ from forerun.collectors.timing import Method, Reading
 from forerun.data.ids import short_digest
 from forerun.devices import Device
 from forerun.errors import ForerunError
+from forerun.workloads.circuit.design import Design
 from forerun.workloads.frontends import Source
 from forerun.workloads.settings import Settings
 
@@ -51,8 +52,11 @@ class Toolchain:
         return {"id": short_digest(record), **record}
 
     def read(self, source: Source, settings: Settings, method: Method) -> Reading:
+        return self.synthesise(source.design(settings), method)
+
+    def synthesise(self, design: Design, method: Method) -> Reading:
         from forerun.collectors.fpga import open_flow
 
-        flow = open_flow if settings.runtime == "yosys" else vendor_flow
-        reading: Reading = flow.read(source.design(settings), self.device, method)
+        flow = open_flow if design.runtime == "yosys" else vendor_flow
+        reading: Reading = flow.read(design, self.device, method)
         return reading
