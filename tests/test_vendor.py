@@ -67,10 +67,15 @@ def test_an_installed_tool_is_run_and_an_empty_result_is_a_failure(tools):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="hls4ml needs g++ to run a project")
-def test_a_project_computes_what_the_model_does(tmp_path):
+def test_a_project_computes_what_the_model_does(tmp_path, monkeypatch):
+    (compiler := tmp_path / "g++").write_text(
+        f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -O0\n'
+    )  # hls4ml's -O3 is slow
+    compiler.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     name = tiny("2x6x6", "c3k3pxr1xm2xd4")
     built = design(name, runtime="hls4ml", precision="fixed<24,8>", reuse=2)
-    project = write_project(built, find_device("xcu250"), "Vitis", tmp_path)
+    project = write_project(built, find_device("xcu250"), "Vitis", tmp_path / "project")
     project.compile()
     sample = torch.randn(2, 2, 6, 6, generator=torch.Generator().manual_seed(0))
     expected = source_of(name).real_subject().module(sample).detach().numpy()
