@@ -2,9 +2,10 @@
 
 python benchmarks/fpga.py yosys          the shipped predictor on both tasks' test rows, beside alkaid's own estimate
 python benchmarks/fpga.py hls4ml NAME..  the shipped predictor on imported datasets, such as wa-hls4ml
-python benchmarks/fpga.py speed          a warm prediction against a synthesis of the jet tagger
+python benchmarks/fpga.py speed          a warm prediction against a synthesis of the jet tagger, in processor time
 """
 
+import os
 import runpy
 import statistics
 import sys
@@ -76,12 +77,17 @@ def hls4ml(*names):
             show(" ".join((dataset.name, *key)), answers("hls4ml", dataset, rows))
 
 
+def processor_s():
+    """With that of the tools."""
+    return time.process_time() + sum(os.times()[2:4])
+
+
 def median_s(work, turns):
     times_s = []
     for _ in range(turns):
-        start_s = time.perf_counter()
+        start_s = processor_s()
         work()
-        times_s.append(time.perf_counter() - start_s)
+        times_s.append(processor_s() - start_s)
     return statistics.median(times_s)
 
 
