@@ -14,6 +14,7 @@ from forerun.workloads.circuit.census import digits_of
 from forerun.workloads.circuit.fixed import Fixed
 from forerun.workloads.circuit.reference import results_of
 from forerun.workloads.circuit.reuse import legal_reuse
+from forerun.workloads.circuit.sharing import adders_for
 from forerun.workloads.circuit.summary import graph_of, summaries_of
 from forerun.workloads.frontends import source_of
 from forerun.workloads.graph import Graph
@@ -75,6 +76,51 @@ def test_what_nothing_reads_is_not_counted():
     # The second unit is never read, and the third is always zero.
     assert (first.inputs, first.outputs, first.weights, first.digits) == (2, 1, 2, 3)
     assert (second.weights, second.digits) == (1, 2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_shared_adders_give_the_products(seed):
+    random = np.random.default_rng(seed)
+    weights = random.integers(-(4 << seed), 4 << seed, (5, 4)) * (random.random((5, 4)) > 0.2) * [1, 1, 4, 0]
+    adders, nodes = adders_for(weights, -8, 7), list(np.eye(5))
+
+    def value(node, shift, is_negated):
+        return nodes[node] * 2.0**shift * (-1 if is_negated else 1)
+
+    for first, second in adders.operands:
+        nodes.append(value(*first) + value(*second))
+    assert np.array_equal(np.transpose([value(*each) if each else np.zeros(5) for each in adders.outputs]), weights)
+
+
+def test_a_pair_of_terms_that_recurs_is_added_once():
+    assert len(adders_for(np.array([[1, 4, -2], [2, 8, -4]]), 0, 7).operands) == 1
+
+
+def sketched(rows, *after, precision="fixed<6,6>"):
+    module = nn.Sequential(nn.Linear(len(rows[0]), len(rows), bias=False), *after)
+    module[0].weight.data = torch.tensor(rows, dtype=torch.float32)
+    return summaries_of(graph_of(design(module, torch.zeros(1, len(rows[0])), precision=precision)))[0].chains
+
+
+def test_a_sketch_counts_only_the_bits_that_an_adder_needs():
+    assert sketched([[1, 1]])[:3] == (6, 0, 6)  # the seventh bit wraps away
+    assert sketched([[1, 1]], nn.ReLU())[:3] == (6, 0, 7)  # now it is the sign, and shares the sixth's XOR
+    assert sketched([[1, 4]])[:3] == (4, 0, 4)  # two bits pass by
+    three = sketched([[1, 1, 1]])
+    assert (three.xors, three.trees, three.tree_columns, three.registers) == (0, 1, (0, 0, 6, 0, 0), 6)
+
+
+def test_a_parallel_convolution_is_built_only_where_it_is_read():
+    module = nn.Sequential(nn.Conv1d(1, 1, 2, bias=False), nn.ReLU(), nn.Flatten(), nn.Linear(5, 1, bias=False))
+    module[0].weight.data.fill_(1)
+    module[3].weight.data = torch.tensor([[1.0, 0, 0, 1, 0]])
+    first = summaries_of(graph_of(design(module, torch.zeros(1, 1, 6), precision="fixed<6,6>")))[0]
+    assert first.chains.xors == 2 * 6
+
+
+def test_a_large_layer_is_not_sketched():
+    blocks = summaries_of(graph_of(design(tiny(64, "d64xr1"), precision="fixed<8,3>")))
+    assert [(block.kind, bool(block.chains)) for block in blocks] == [("dense", False), ("dense", False), ("add", True)]
 
 
 def test_the_callers_module_is_left_as_it_was():

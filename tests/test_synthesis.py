@@ -10,6 +10,7 @@ import forerun
 from forerun import ForerunError
 from forerun.collectors.campaign import read_campaign
 from forerun.collectors.fpga import open_flow, yosys
+from forerun.collectors.fpga.adders import AdderGraph
 from forerun.collectors.fpga.hardware import Hardware
 from forerun.collectors.fpga.simulation import random_samples, simulate
 from forerun.collectors.fpga.tools import run_tool
@@ -19,9 +20,13 @@ from forerun.collectors.runner import dry_run
 from forerun.collectors.timing import Method, TooSlowError
 from forerun.data.dataset import Dataset
 from forerun.devices import find_device
+from forerun.eval.labels import rows_of
+from forerun.eval.task import find_task
 from forerun.models.fpga.table import COSTS, tabulate
 from forerun.workloads.circuit.reference import results_of
+from forerun.workloads.circuit.sharing import adders_for
 from forerun.workloads.circuit.summary import graph_of, summaries_of
+from forerun.workloads.frontends import source_of
 
 
 def prior(built, architecture="ultrascale+"):
@@ -39,6 +44,23 @@ def test_the_hardware_is_bit_exact_and_takes_the_predicted_cycles(seed):
     simulated, expected = simulate(Hardware(built), built, samples), prior(built)
     assert np.array_equal(simulated.results, results_of(built, samples))
     assert (simulated.cycles, simulated.interval_cycles) == (expected["cycles"], expected["interval_cycles"])
+
+
+def test_the_quick_sharing_leaves_about_as_many_adders_as_alkaid():
+    matrices = np.random.default_rng(0).normal(0, 12, (12, 8, 5)).round().astype(np.int64)
+    theirs = (op for each in matrices for stage in AdderGraph.of(each, -32, 31).stages for op in stage.ops)
+    own = sum(len(adders_for(each, -32, 31).operands) for each in matrices)
+    assert own == pytest.approx(sum(len(op.addr) == 2 for op in theirs), rel=0.04)
+
+
+def test_the_prior_alone_is_near_the_luts_that_it_was_fitted_to():
+    ((dataset, rows),) = rows_of(find_task("fpga-synthetic"), "train").items()
+    errors = [
+        prior(source_of(row.model).design(row.settings), dataset.device_of(row).architecture)["lut"] / row.costs["lut"]
+        - 1
+        for row in rows[::20]
+    ]
+    assert np.abs(errors).mean() < 0.045
 
 
 def test_an_unrolled_layer_takes_a_cycle_and_a_folded_one_its_reuse_and_three():

@@ -1,6 +1,6 @@
 """What Yosys makes of each block that `collectors.fpga` generates, piece by piece.
 
-Flip-flops, hard blocks and cycles are counted. The factors on LUTs were fitted to 250 training designs.
+Flip-flops, hard blocks and cycles are counted. So are the parts that take LUTs, which `luts` then weighs.
 """
 
 import math
@@ -8,11 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from forerun.models.fpga.blocks import FABRICS, Fabric, dsp_blocks, parts, ram_blocks, ram_luts
+from forerun.models.fpga.luts import luts_of
 from forerun.workloads.circuit import schedule
+from forerun.workloads.circuit.accumulators import Accumulators, Rows
+from forerun.workloads.circuit.chains import Chains
 from forerun.workloads.circuit.network import INPUT, POOLS, PRODUCTS
 from forerun.workloads.circuit.summary import Summary
 
-Amounts = Counter[str]  # by cost, and by the pieces of LUTs that start with "lut_"
+Amounts = Counter[str]  # by cost, by part, and by the pieces of LUTs that start with "lut_"
 
 
 def amounts_of(blocks: Sequence[Summary], architecture: str) -> list[Amounts]:
@@ -41,7 +44,7 @@ def amounts_of(blocks: Sequence[Summary], architecture: str) -> list[Amounts]:
         delays_ns = list(map(_delay_ns, blocks))
         found[delays_ns.index(max(delays_ns))]["fmax_mhz"] = 1e3 / max(delays_ns)  # type: ignore[assignment]
     for amounts in found:
-        amounts["lut"] = sum(luts for piece, luts in amounts.items() if piece.startswith("lut_"))
+        _add(amounts, **luts_of(amounts, FABRICS[architecture].lut_inputs))
     return found
 
 
@@ -54,8 +57,8 @@ def _add(amounts: Amounts, **more: float) -> None:
 
 
 def _count(amounts: Amounts, *counts: int) -> None:
-    bits = sum((count - 1).bit_length() for count in counts)
-    _add(amounts, ff=bits, lut_control=bits + sum(count > 2 for count in counts))
+    for bits in ((count - 1).bit_length() for count in counts if count > 1):
+        _add(amounts, ff=bits, counter_bits=bits, counters=bits > 1, long_counters=bits > 2)
 
 
 def _block(block: Summary, architecture: str) -> Amounts:
@@ -67,12 +70,14 @@ def _block(block: Summary, architecture: str) -> Amounts:
         _add(amounts, ff=not block.is_folded)
         if block.kind in POOLS:
             bits = census.outputs * (block.operand.width + (taps - 1).bit_length() * (block.kind == "avg_pool"))
-            _add(amounts, ff=bits, lut_pool=bits * (0.95 if block.kind == "max_pool" else 0.5))
+            _add(amounts, ff=bits, **{f"running_{block.kind}_bits": bits})
     if block.kind in PRODUCTS and (block.is_folded or (block.io == "stream" and taps > 1)):
         held = block.fan_in if taps > 1 else census.lanes * block.folding.input_steps
         _add(amounts, ff=held * block.operand.width)
-    if block.is_folded:
-        _folded(amounts, block, architecture)
+    if block.accumulators:
+        _folded(amounts, block, block.accumulators, architecture)
+    elif block.chains:
+        _sketched(amounts, block.chains)
     else:
         _unrolled(amounts, block)
     return amounts
@@ -99,29 +104,43 @@ def real_share(block: Summary) -> float:
     return float((block.window.pixels_read(block.before) >= 0).mean()) if is_cut else 1.0
 
 
+def _sketched(amounts: Amounts, chains: Chains) -> None:
+    counts = chains._asdict()
+    counts |= {f"columns_of_{wires}": count for wires, count in enumerate(counts.pop("tree_columns"), 1)}
+    _add(amounts, ff=1 + counts.pop("registers"), **counts)
+
+
 def _unrolled(amounts: Amounts, block: Summary) -> None:
+    """From averages, which were fitted to the sketches of alkaid's results on random matrices."""
     census, copies, bits = block.census, _copies(block), block.operand.width
-    count, width = adders_of(block)
-    wrapped = max(0, census.sum_bits - census.outputs * (block.dropped_bits + block.result.width)) * (
-        not block.has_relu
-    )
-    adders = count * (0.93 * width + 1.2) * real_share(block)
-    _add(amounts, ff=1 + copies * census.result_bits, lut_result=copies * 0.7 * census.result_bits)
-    _add(amounts, lut_adders=copies * max(adders / 2, adders - 2 * wrapped))  # bits that wrap away are never made
-    if block.kind == "add":
-        _add(amounts, lut_adders=copies * 0.3 * census.sum_bits)
-    elif block.kind in POOLS and block.io == "parallel":
+    _add(amounts, ff=1 + copies * census.result_bits)
+    if block.kind in POOLS and block.io == "parallel":
         joins = copies * census.outputs * (block.window.taps * real_share(block) - 1)
-        _add(amounts, lut_pool=1.45 * joins * (bits + (block.kind == "avg_pool")))
+        if block.kind == "max_pool":
+            _add(amounts, compared_bits=joins * min(bits, census.result_bits / max(1, census.outputs)))
+        else:
+            _add(amounts, adder_luts=1.45 * joins * (bits + 1))
+    if block.kind == "add":
+        _add(amounts, adder_luts=copies * census.outputs * bits)
+    count, width = adders_of(block)
+    if count and block.kind in PRODUCTS:
+        width = 1.13 * bits + 0.33 + 0.55 * (block.operand.signed + census.digits / census.weights)
+        width += 0.164 * math.log2(census.digits / census.inputs)
+    adders = count * width * real_share(block)
+    wrapped = max(0, census.sum_bits - census.outputs * (block.dropped_bits + block.result.width))
+    # Bits that wrap away are never made.
+    _add(amounts, adder_luts=copies * max(adders / 2, adders - 2 * wrapped * (not block.has_relu)))
+    _add(amounts, bias_bits=copies * census.biases * census.result_bits / max(1, census.outputs))
 
 
-def _folded(amounts: Amounts, block: Summary, architecture: str) -> None:
+def _folded(amounts: Amounts, block: Summary, sums: Accumulators, architecture: str) -> None:
     census, folding, fabric = block.census, block.folding, FABRICS[architecture]
-    several = folding.output_steps > 1
-    _count(amounts, folding.input_steps, folding.output_steps, block.reuse if several else 1)
-    _add(amounts, ff=5 + 2 * several, lut_control=4)
-    lane_bits, choices = census.lanes * block.operand.width, 3 if fabric.lut_inputs == 6 else 1.3
-    _add(amounts, lut_select=1.3 * lane_bits * max(folding.input_steps > 1, (folding.input_steps - 1) / choices))
+    several, choices = folding.output_steps > 1, folding.input_steps
+    _count(amounts, choices, folding.output_steps, block.reuse if several else 1)
+    _add(amounts, ff=5 + 2 * several, sequencers=choices > 1, unfed_bits=(choices == 1) * census.units * sums.kept_bits)
+    # A six-input LUT chooses among four. Where none would have an input to spare, ABC often takes one more.
+    levels = (choices + 1) // 3 + (choices % 3 == 1 and choices > 4) / 2 if fabric.lut_inputs == 6 else choices - 1
+    _add(amounts, choices=sums.lane_bits * levels)
     tables = (
         (block.reuse, census.table_bits, census.table_columns),
         (folding.output_steps, census.bias_bits, census.bias_columns),
@@ -130,7 +149,7 @@ def _folded(amounts: Amounts, block: Summary, architecture: str) -> None:
         if words > schedule.LONGEST_IN_LUTS:
             _add(amounts, bram=ram_blocks(words, bits))
         else:
-            _add(amounts, ff=columns, lut_tables=columns * parts(words, 2**fabric.lut_inputs) * (words > 2))
+            _add(amounts, ff=columns, table_luts=columns * parts(words, 2**fabric.lut_inputs) * (words > 2))
 
     sum_bits = census.sum_bits / max(1, census.outputs) + 1
     needed = sum_bits if block.has_relu else min(sum_bits, block.dropped_bits + block.result.width)
@@ -143,14 +162,23 @@ def _folded(amounts: Amounts, block: Summary, architecture: str) -> None:
         ):
             _add(amounts, dsp=count * dsp_blocks(fabric, signed_bits, bits))
             hard += count
-        else:
-            _add(amounts, lut_products=count * 1.3 * signed_bits * bits)
     # Only on 7-series does Yosys use a DSP block's own adder and registers.
     outside = 1 - hard / max(1, census.terms) if architecture == "7-series" else 1
-    saved = census.units * needed * (0.9 if census.terms > 1.5 * census.units else 0.3)  # a sum's first term
-    _add(amounts, lut_adders=outside * max(0, census.terms * (0.5 * needed + 0.95 * widest) - saved))
-    _add(amounts, ff=(lane_bits + census.units * needed) * outside)
-    _add(amounts, ff=census.result_bits)
+    _add(amounts, ff=(census.lanes * block.operand.width + census.units * needed) * outside + census.result_bits)
+    if not fabric.least_product_bits:
+        _add(amounts, term_bits=census.terms * needed)
+        return
+    rows = Rows(*(sums.rows_outside_dsps if architecture == "7-series" else sums.rows))
+    _add(amounts, **{f"rows_{name}": count for name, count in rows._asdict().items()})
+    _products(amounts, sums, block.operand.width, block.operand.signed)
+
+
+def _products(amounts: Amounts, sums: Accumulators, bits: int, is_signed: bool) -> None:
+    """Those too narrow for a DSP block."""
+    _add(amounts, **{f"lone_of_{rows}": bits * count for rows, count in enumerate(sums.lone_products, 1)})
+    _add(amounts, lone_signed=bits * is_signed * sum(sums.lone_products[1:]), lone_repeats=bits * sums.lone_repeats)
+    _add(amounts, joined=sums.joined_products, joined_bits=bits * sums.joined_rows, joined_copies=sums.joined_copies)
+    _add(amounts, joined_repeats=bits * sums.joined_repeats, negated_bits=bits * sums.negations)
 
 
 def _frame(amounts: Amounts, block: Summary, fabric: Fabric) -> None:
@@ -160,11 +188,14 @@ def _frame(amounts: Amounts, block: Summary, fabric: Fabric) -> None:
         if pixels > schedule.LONGEST_IN_LUTS:
             _add(amounts, bram=ram_blocks(pixels, bits, is_written=True))
         else:
-            _add(amounts, ff=bits, lut_frames=ram_luts(fabric, pixels, bits))
+            _add(amounts, ff=bits, ram_luts=ram_luts(fabric, pixels, bits))
     ends = ((side - 1) * stride + 1 for side, stride in zip(block.after, block.window.stride, strict=False))
     _count(amounts, pixels, *block.window.size, *ends, max(1, block.reuse - 1))
     is_padded = any(block.window.padding)
-    _add(amounts, ff=2 + block.is_folded + is_padded, lut_control=(pixels - 1).bit_length() + 6 + 10 * is_padded)
+    _add(amounts, ff=2 + block.is_folded + is_padded, scans=1, address_bits=(pixels - 1).bit_length())
+    _add(amounts, axes=sum(side > 1 for side in (*block.window.size, *block.after[:2])))
+    sides = zip(block.window.padding, (block.before.height,) * 2 + (block.before.width,) * 2, strict=True)
+    _add(amounts, border_bits=sum(side.bit_length() for padding, side in sides if padding))
 
 
 def _delay_ns(block: Summary) -> float:

@@ -26,7 +26,7 @@ class Folding(NamedTuple):
         input_steps = min(reuse, fan_in)
         return cls(fan_in // input_steps, outputs * input_steps // reuse, input_steps, reuse // input_steps)
 
-    def by_step(self, weights: Integers) -> Integers:
+    def by_step(self, weights: NDArray[Any]) -> NDArray[Any]:
         """By step, unit and lane. Inputs change fastest."""
         split = weights.reshape(self.input_steps, self.lanes, self.output_steps, self.units)
         return split.transpose(2, 0, 3, 1).reshape(-1, self.units, self.lanes)
@@ -79,15 +79,24 @@ class Block(Geometry):
         return self.sum_fraction - self.result.fraction
 
     @cached_property
-    def sum_limits(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def sum_limits(self) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
         """By channel. Only a design for Yosys is narrow enough for them to be exact."""
         fraction = max(each.fraction for each in self.operands)
-        low, high = np.sum([np.multiply(each.limits, 2.0 ** (fraction - each.fraction)) for each in self.operands], 0)
+        low, high = (
+            sum(kind.limits[end] * 2.0 ** (fraction - kind.fraction) for kind in self.operands) for end in (0, 1)
+        )
         if self.weights is None:
             return self.bias + low, self.bias + high
         repeats = self.window.taps if self.kind == "avg_pool" else 1
-        up, down = (repeats * np.atleast_2d(sign * self.weights).clip(0).sum(0, np.float64) for sign in (1, -1))
+        weights = np.atleast_2d(self.weights)
+        up, down = (repeats * np.maximum(each, 0).sum(0, np.float64) for each in (weights, -weights))
         return self.bias + up * low - down * high, self.bias + up * high - down * low
+
+    @cached_property
+    def sum_bits(self) -> Integers:
+        """By channel."""
+        found: Integers = bits_for(*self.sum_limits)
+        return found
 
 
 @dataclass(frozen=True)
@@ -104,5 +113,4 @@ class Design:
 
 def bits_for(low: Any, high: Any) -> Any:
     """Of the narrowest integer that holds a range, or each of several. It has a sign only if it needs one."""
-    signed = np.less(low, 0)
-    return np.frexp(np.maximum(high, np.where(signed, -1.0 - low, 0.0)))[1] + signed
+    return np.frexp(np.maximum(np.maximum(high, -1.0 - low), 0.0))[1] + (low < 0)

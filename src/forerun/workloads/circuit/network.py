@@ -52,6 +52,8 @@ class Window(NamedTuple):
 
     def pixels_read(self, shape: Shape) -> NDArray[np.intp]:
         """By position and tap; -1 in the padding."""
+        if self.size == shape[:2] and not any(self.padding):
+            return np.arange(shape.pixels)[None]
         numbers = np.arange(shape.pixels).reshape(shape[:2])
         padded = np.pad(numbers, (self.padding[:2], self.padding[2:]), constant_values=-1)
         windows = np.lib.stride_tricks.sliding_window_view(padded, self.size)

@@ -1,14 +1,18 @@
 """A design as the common graph, with an operator for each block, and back."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.workloads.circuit.census import Census, census_of
+from forerun.workloads.circuit.accumulators import Accumulators, accumulators_of
+from forerun.workloads.circuit.census import Census, census_of, terms_of
+from forerun.workloads.circuit.chains import Chains
 from forerun.workloads.circuit.design import Design, Geometry
 from forerun.workloads.circuit.fixed import Fixed
-from forerun.workloads.circuit.liveness import liveness
+from forerun.workloads.circuit.liveness import liveness, operands_of
 from forerun.workloads.circuit.network import INPUT, KINDS, PRODUCTS, Shape, Window
+from forerun.workloads.circuit.sketch import sketches_of
 from forerun.workloads.graph import Graph, Op, Step, Tensor
 
 _PHASE = "circuit"
@@ -27,6 +31,9 @@ class Summary(Geometry):
     dropped_bits: int
     has_relu: bool
     census: Census
+    # Only for Yosys.
+    chains: Chains | None  # of a small unrolled block
+    accumulators: Accumulators | None  # of a folded one
 
     @property
     def flops(self) -> int:
@@ -37,7 +44,7 @@ def graph_of(design: Design) -> Graph:
     blocks = design.blocks
     tensors = [_tensor(blocks[0].before, blocks[0].operands[0], 0)._replace(role="input")]
     ops = []
-    for place, (block, live) in enumerate(zip(blocks, liveness(design), strict=True), 1):
+    for place, (block, counts) in enumerate(zip(blocks, _counts(design), strict=True), 1):
         tensors.append(_tensor(block.after, block.result, place))
         attrs = {
             "runtime": design.runtime,
@@ -50,13 +57,26 @@ def graph_of(design: Design) -> Graph:
             "result": str(block.result),
             "dropped_bits": block.dropped_bits,
             "has_relu": block.has_relu,
-            **census_of(block, live, design.runtime == "yosys" and block.is_folded)._asdict(),
+            **counts,
         }
         sources = tuple(source - INPUT for source in block.sources)
         ops.append(Op(block.kind, sources, (place,), tuple(attrs.items()), block.name, _PHASE))
     bits = sum(block.weights.size * block.weight.width for block in blocks if block.weights is not None)
     step = Step("infer", str(design.precision), 1, design.parameters, 0, -(-bits // 8), is_guessed=design.is_guessed)
     return Graph(tuple(tensors), tuple(ops), step, design.assumptions, design.warnings)
+
+
+def _counts(design: Design) -> Iterator[dict[str, Any]]:
+    lives = liveness(design)
+    if design.runtime != "yosys":
+        yield from (census_of(block, live, None)._asdict() for block, live in zip(design.blocks, lives, strict=True))
+        return
+    operands = operands_of(design, lives)
+    sketches = sketches_of(design, lives, operands)
+    for place, (block, live) in enumerate(zip(design.blocks, lives, strict=True)):
+        terms = terms_of(block, live) if block.is_folded else None
+        more = accumulators_of(block, terms, operands[place][0]) if terms else sketches.get(place)
+        yield census_of(block, live, terms)._asdict() | (more._asdict() if more else {})
 
 
 def runtime_of(graph: Graph) -> str | None:
@@ -76,9 +96,12 @@ def _summary(graph: Graph, op: Op, place: int) -> Summary:
     if op.kind not in KINDS or max(op.inputs) > place or attrs["reuse"] < 1:
         raise ValueError
     before, after = (Shape(*graph.tensors[at].shape[1:]) for at in (op.inputs[0], op.outputs[0]))
-    window, census = (kind(**{name: attrs.pop(name) for name in kind._fields}) for kind in (Window, Census))
+    records: dict[str, Any] = {"window": Window, "census": Census}
+    records["chains"] = Chains if Chains._fields[0] in attrs else None
+    records["accumulators"] = Accumulators if attrs["runtime"] == "yosys" and attrs["reuse"] > 1 else None
+    for name, kind in records.items():
+        attrs[name] = kind and kind(*map(attrs.pop, kind._fields))
     attrs |= {name: Fixed.parse(attrs[name]) for name in ("operand", "weight", "result")}
-    attrs |= {"window": window, "census": census}
     return Summary(op.module, op.kind, tuple(at + INPUT for at in op.inputs), before, after, **attrs)
 
 

@@ -44,7 +44,7 @@ class Builder:
                 numbers=np.arange(rows * outputs).reshape(rows, outputs)
             )
         placed, is_real = np.zeros((shape.size, outputs), weights.dtype), numbers[0] != PADDING
-        if len(np.unique(numbers[0, is_real])) < is_real.sum():
+        if np.bincount(numbers[0, is_real]).max(initial=0) > 1:
             raise UnsupportedError("it reads some values twice")
         placed[numbers[0, is_real]] = weights[is_real]
         made = self._add("dense", [wires], shape, outputs, Window(shape[:2]), placed, bias)
