@@ -13,6 +13,7 @@ from forerun.workloads.graph import Graph
 
 # The predictors of V2 and V3 learned made-up rows.
 V1, V2, V3 = (Path(__file__).parent / "formats" / f"v{version}" for version in (1, 2, 3))
+FPGA = V1.with_name("fpga-v1")
 
 
 def expected(folder):
@@ -71,3 +72,19 @@ def test_each_familys_predictor_gives_its_old_answers(family):
         assert device == "t4" or found.keys() == costs.keys()
         for name, figures in costs.items():
             assert [found[name].value, found[name].low, found[name].high] == pytest.approx(figures, rel=1e-4)
+
+
+def test_synthesised_rows_open_whole():
+    dataset = Dataset(FPGA / "dataset")
+    found = {row.sample_id: [row.model, row.device, row.costs, row.details["cells"]] for row in dataset.rows()}
+    assert found == expected(FPGA)["rows"]
+    assert {dataset.device_of(row).architecture for row in dataset.rows()} == {"ultrascale+", "7-series", "ecp5"}
+
+
+def test_a_stored_fpga_predictor_gives_its_old_answers_for_a_stored_design():
+    (graph,) = FPGA.glob("dataset/graphs/*")
+    for device, costs in expected(FPGA)["costs"].items():
+        found = forerun.predict(graph, device=device, predictor=FPGA / "predictor").costs
+        assert found.keys() == costs.keys()
+        for name, figures in costs.items():
+            assert [found[name].value, found[name].low, found[name].high] == pytest.approx(figures, abs=1)
