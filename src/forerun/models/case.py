@@ -13,7 +13,7 @@ from forerun.models.memory.platform import cublas_workspace_bytes, usual_context
 from forerun.models.memory.replay import replay
 from forerun.models.memory.sharding import shared_out
 from forerun.models.memory.trace import Trace, kernel_requests, storage_requests
-from forerun.models.problem import Problem
+from forerun.models.problem import Problem, mode_of
 from forerun.workloads.circuit.summary import Summary, summaries_of
 from forerun.workloads.graph import Graph
 from forerun.workloads.settings import Settings
@@ -38,8 +38,10 @@ class Case:
     @property
     def regime(self) -> tuple[str, str, str, str, str]:
         """As in `Regime`."""
-        precision = style_of(self.blocks) if self.is_design else self.graph.step.precision
-        return self.device.name, self.stack, self.graph.step.mode, self.settings.runtime, precision
+        step = self.graph.step
+        precision = style_of(self.blocks) if self.is_design else step.precision
+        mode = step.mode if step.parameters or self.is_design else mode_of(step, len(self.launches.waits), self.device)
+        return self.device.name, self.stack, mode, self.settings.runtime, precision
 
     @property
     def is_design(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.models.network import kernel_time
-from forerun.models.problem import Problem
+from forerun.models.problem import KERNEL, Problem
 from forerun.models.vocabulary import Vocabulary, vocabulary_of
 
 # Only sums are measured, so a row says next to nothing about a kernel with a smaller share of its time.
@@ -31,7 +31,7 @@ class Domain:
         count, sums, squares = 0, np.zeros(len(names.features)), np.zeros(len(names.features))
         for problem in problems:
             shares = problem.shares(kernel_time(problem.roofline_s))
-            telling = shares >= min(_TELLING_SHARE, shares.max())
+            telling = shares >= (0 if problem.step.mode == KERNEL else min(_TELLING_SHARE, shares.max()))
             features, family, kind = (
                 problem.features[telling],
                 problem.family[telling],

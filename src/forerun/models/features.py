@@ -30,7 +30,11 @@ _SHAPE_BLIND = ("elementwise", "copy", "foreach", "matmul")
 _HALF_TYPES = ("float16", "bfloat16")
 # Which of a device's peaks a kernel's arithmetic runs at.
 UNITS = ("vector", "float32", "float16", "bfloat16", "float64", "float8_e4m3fn")
-QUANTITIES = ("flops", "bytes", "weight_bytes", "hidden_bytes", "elements", "tiles", "launches", "serial_steps")
+LARGE_TILES = {"square_tiles": (128, 128), "wide_tiles": (128, 256)}  # of a product's result, as libraries cut it
+QUANTITIES = (
+    *("flops", "bytes", "weight_bytes", "hidden_bytes", "elements", "tiles", "launches", "serial_steps"),
+    *LARGE_TILES,
+)
 
 # ATen gives these a thread for each output pixel, and that thread loops over the batch and the channels.
 _LOOPS_OVER_PLANES = ("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
@@ -81,15 +85,20 @@ def _main(kernel: Kernel) -> Tensor:
 
 
 def _weight_bytes(kernel: Kernel) -> int:
-    return min(kernel.work.bytes, sum(t.bytes for t in kernel.call.inputs if t.role == "parameter"))
+    """Those that no earlier kernel left in the cache."""
+    roles = ("parameter", "buffer") if kernel.work.family == "attention" else ("parameter",)
+    return min(kernel.work.bytes, sum(t.bytes for t in kernel.call.inputs if t.role in roles))
 
 
 def _quantities(kernel: Kernel, features: dict[str, float], device_kind: str) -> list[float]:
     work, main = kernel.work, _main(kernel)
     elements = work.bytes / main.element_bytes
     tiles = elements / _ELEMENTS_PER_BLOCK
+    large_tiles = [0] * len(LARGE_TILES)
     if work.matrices and work.family != "depthwise_conv":
         m, n, k, repeats = work.matrices
+        across = 1 if work.family == "attention" else n
+        large_tiles = [math.ceil(m / high) * math.ceil(across / wide) * repeats for high, wide in LARGE_TILES.values()]
         tiles = math.ceil(m / _TILE) * repeats
         if work.family != "attention":
             tiles *= math.ceil(n / _TILE) * math.ceil(k / _SPLIT_K)
@@ -102,8 +111,8 @@ def _quantities(kernel: Kernel, features: dict[str, float], device_kind: str) ->
         # They want channels last, so cuDNN transposes on the way in and out.
         hidden_bytes = work.bytes * (0.3 if features["pointwise_conv"] else 1.5)
     serial_steps = 2 ** features.get("serial_steps", 0)
-    weight_bytes = _weight_bytes(kernel)
-    return [work.flops, work.bytes, weight_bytes, hidden_bytes, elements, max(1.0, tiles), work.launches, serial_steps]
+    traffic = (work.bytes, _weight_bytes(kernel), hidden_bytes)
+    return [work.flops, *traffic, elements, max(1.0, tiles), work.launches, serial_steps, *large_tiles]
 
 
 def _log(value: float) -> float:
@@ -143,7 +152,7 @@ def _features(kernel: Kernel, schedule: Schedule, device_kind: str) -> dict[str,
         "cpu": device_kind == "cpu",
         "compiled": schedule.compiled,
         # A kernel that is timed alone finds its operands in the cache, and its output's memory ready.
-        "alone": len(schedule.kernel_of) == 1,
+        "alone": len(schedule.kernel_of) == 1 and schedule.runtime != "serving",
         "backward": kernel.backward,
         "fused_ops": _log(kernel.fused_ops),
         "bytes": _log(work.bytes),

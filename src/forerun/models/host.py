@@ -1,11 +1,10 @@
 """What it costs the host to issue an operator.
 
-These are round figures for a recent x86 core, not fitted values: the training rows use batches so large that
-they hardly ever wait for the host. Answers that lean on them are called extrapolated.
+These are round figures for a recent x86 core. A predictor whose rows waited for the host corrects them.
 """
 
 from forerun.workloads.formulas import Call, Work
-from forerun.workloads.graph import Op
+from forerun.workloads.graph import Op, Step
 
 _US = 1e-6
 _VIEW_US = 2.0
@@ -17,6 +16,8 @@ _PER_LISTED_TENSOR_US = 1.0
 _TRITON_LAUNCH_US = 10.0
 _GUARDS_US = 60.0  # a compiled function checks its assumptions on every call
 _SYNCHRONISE_US = 10.0
+_ENGINE_STEP_US = 500.0  # preparing the batch, launching the graph and reading the tokens
+_ENGINE_LAUNCH_US = 30.0
 # Descriptors, heuristics and workspace of cuDNN and cuBLAS.
 _LIBRARY_US = {
     **dict.fromkeys(("conv", "grouped_conv"), 20.0),
@@ -29,8 +30,15 @@ USUAL_LAUNCH_US = 8.0  # what the probe of a device's `launch_us` would give on 
 HELPER_S = (_OPERATOR_US / 2 + _LAUNCH_US) * _US  # a second kernel of one operator does not pass through Python
 
 
-def step_start_s(compiled: bool) -> float:
-    return (_SYNCHRONISE_US + _GUARDS_US * compiled) * _US
+def step_start_s(step: Step, runtime: str) -> float:
+    if runtime == "serving":  # a kernel that is timed alone has no engine round it
+        return _ENGINE_STEP_US * _US * (step.parameters > 0)
+    return (_SYNCHRONISE_US + _GUARDS_US * (runtime == "compiled")) * _US
+
+
+def served_s(step: Step) -> float:
+    """An engine replays decode steps from a CUDA graph, and issues a prefill's kernels one by one."""
+    return _ENGINE_LAUNCH_US * _US * ((step.tokens or 0) > step.batch)
 
 
 def eager_s(op: Op, call: Call, work: Work, device_kind: str, enters_module: bool) -> float:

@@ -29,7 +29,7 @@ class Schedule:
     op_of: NDArray[np.intp]  # for each launch, its place in the graph
     host_s: Floats  # the host's time since the previous launch
     waits: NDArray[np.bool_]
-    runtime: str  # "serving" replays a CUDA graph, which costs the host nothing
+    runtime: str
     convs_channels_last: bool  # the compiler changes their layout
     flops: int
 
@@ -39,17 +39,19 @@ class Schedule:
 
 
 def schedule(graph: Graph, runtime: str, device_kind: str) -> Schedule:
-    compiled, replayed = runtime == "compiled", runtime == "serving"
+    compiled, served = runtime == "compiled", runtime == "serving"
     per_op = _kernels_by_op(graph)
     launches = fusion.fuse(graph, [(k.call, k.work) for k in per_op]) if compiled else None
     kernels: list[Kernel] = []
     kernel_of, op_of, host_s, waits = [], [], [], []
-    pending_s, module = 0.0 if replayed else host.step_start_s(compiled), ""
+    pending_s, module = host.step_start_s(graph.step, runtime), ""
     parts: dict[Any, list[int]] = {}
     for position, (op, kernel) in enumerate(zip(graph.ops, per_op, strict=True)):
         key: Any = id(kernel)
         if launches is None or op.phase == "optimizer":
-            if not replayed:
+            if served:
+                pending_s += host.served_s(graph.step)
+            else:
                 pending_s += host.eager_s(op, kernel.call, kernel.work, device_kind, op.module != module)
             module = op.module
         elif position in launches:

@@ -16,7 +16,7 @@ _KERNELS_AT_ONCE = 512  # so that the networks' layers stay in the cache
 
 
 def pooled(ensemble: Ensemble, cases: Sequence[Case], device: Device, is_seen: bool) -> Iterator[Adjustable]:
-    """For cases of one regime, and a family that looks at each kernel alone."""
+    """For cases of one regime and clock, and a family that looks at each kernel alone."""
     tables = [case.kernel_table for case in cases]
     every = KernelTable(*(np.concatenate([vars(table)[name] for table in tables]) for name in vars(tables[0])))
     rows = np.column_stack([np.atleast_2d(column.T).T.view(np.uint8) for column in vars(every).values()])
@@ -30,7 +30,8 @@ def pooled(ensemble: Ensemble, cases: Sequence[Case], device: Device, is_seen: b
         table, ones = KernelTable(*(column[chosen] for column in vars(every).values())), np.ones(len(chosen))
         # A second of host time for each kernel comes back as the factor on it.
         once = replace(cases[0].launches, kernel_of=np.arange(len(chosen)), host_s=ones, waits=ones == 0)
-        found = ensemble.corrected(Problem.of(once, table, cases[0].graph.step, device, cases[0].stack), is_seen)
+        pool = Problem.of(once, table, cases[0].graph.step, device, cases[0].stack, cases[0].settings.clock_mhz)
+        found = ensemble.corrected(pool, is_seen)
         problem, times = found.problem, found.times
         described = (problem.family, problem.features, problem.roofline_s, problem.flops, problem.host_s)
         parts.append((*described, times.total_s, times.terms_s, times.trust))

@@ -14,13 +14,18 @@ TERMS = (
     "hidden",  # extra passes over memory inside a library call
     "latency",  # the fixed time to start and drain a kernel
 )
-DEVICE_FEATURES = ("bytes_over_cache", "waves")
+DEVICE_FEATURES = (
+    *("bytes_over_cache", "waves"),
+    *("graph_replay", "duration"),  # on GPUs only, and the rest only for their products
+    *("small_tile_waste", "square_tile_waste", "wide_tile_waste"),  # the last wave's idle SMs
+    *("ridge", "plain_fp32", "fp8", "flops_per_clock", "throttling", "weights_over_cache"),
+)
 
 _BANDWIDTH_REACHED = {"gpu": 0.9, "cpu": 0.5}
 _PEAK_REACHED = {"gpu": 1.0, "cpu": 0.55}
 _ATTENTION_PEAK_REACHED = 0.8  # its softmax keeps the tensor cores waiting
 # With 128 fp32 lanes an SM needs every issue slot for its peak, and a product has loads to issue too.
-_SHARED_ISSUE_PEAK_REACHED = 0.7
+_SHARED_ISSUE_PEAK_REACHED = 0.75
 _LANES_THAT_LEAVE_ISSUE_SLOTS = 96
 _KERNEL_LATENCY_S = {"gpu": 2e-6, "cpu": 10e-6}
 _MEMORY_ROUND_TRIP_S = 0.3e-6
@@ -32,17 +37,22 @@ _COLLECTIVE_LATENCY_S = 8e-6
 _HIDDEN_SHARE = 0.03  # of any kernel's traffic, so that the correction has something to scale
 # A chip that promises many FLOPs a watt throttles: this gives 94% of peak on an RTX 3090 and 70% on an H100.
 _THROTTLING_W_PER_TFLOPS = 0.3
+# Without tensor cores a watt buys far less. By first compute capability: the peak that the RTX 4090 and 3090 can
+# issue over their power limits, and what the T4 and P4 were measured at, which is the RTX 2080 Ti's ratio too.
+_FP32_TFLOPS_PER_W = (((8, 9), 0.137), ((8, 0), 0.076), ((0, 0), 0.056))
+_KNEE = 8  # how sharply the power limit takes over
+_USUAL_FLOPS_PER_CLOCK = 512
 
 
 def roofline_s(table: KernelTable, device: Device, precision: str) -> NDArray[np.float64]:
     """Seconds for each kernel (rows) under each of TERMS (columns)."""
-    flops, traffic, weight_bytes, hidden_bytes, elements, tiles, launches, serial_steps = table.quantities.T
+    flops, traffic, weight_bytes, hidden_bytes, elements, tiles, launches, serial_steps, *_ = table.quantities.T
     units, cache_bytes = device.parallel_units, device.cache_mib * 2**20
     is_vector = table.unit == UNITS.index("vector")
     # Too few tiles leave units idle, and the last wave is half empty on average.
     busy = tiles / (tiles + units / 2)
 
-    matrix_s = np.where(is_vector, 0.0, flops / _sustained_flops(device, precision)[table.unit]) / busy
+    matrix_s = np.where(is_vector, 0.0, flops / (1e12 * _tflops(device, precision)[1][table.unit])) / busy
     matrix_s /= np.where(table.family == FAMILIES.index("attention"), _ATTENTION_PEAK_REACHED, 1.0)
     issued_flops = flops / np.where(is_vector, 1, _MATRIX_FLOPS_PER_ISSUED_FLOP)
     # Each tap of a depthwise filter is also a load, and channels-first kernels work out its address too.
@@ -63,30 +73,53 @@ def roofline_s(table: KernelTable, device: Device, precision: str) -> NDArray[np
     return np.stack([matrix_s, memory_s, issue_s, hidden_s, latency_s], axis=1)
 
 
-def device_features(table: KernelTable, device: Device) -> NDArray[np.float32]:
-    """A device enters only as ratios to a kernel's size, which mean the same on a device never seen."""
-    _, traffic, _, _, _, tiles, *_ = table.quantities.T
-    over_cache = np.log2(np.maximum(traffic, 1) / (device.cache_mib * 2**20)).clip(-5, 4)
-    waves = np.log2(tiles / device.parallel_units).clip(-4, 7)
-    return np.column_stack([over_cache, waves]).astype(np.float32)
+def device_features(
+    table: KernelTable, device: Device, precision: str, runtime: str, terms_s: NDArray[np.float64]
+) -> NDArray[np.float32]:
+    """A device enters only as ratios, which mean the same on a device never seen. `terms_s` is the roofline."""
+    _, traffic, weight_bytes, _, _, tiles, _, _, *large_tiles = table.quantities.T
+    units, cache_bytes = device.parallel_units, device.cache_mib * 2**20
+    found = np.zeros((len(traffic), len(DEVICE_FEATURES)), np.float32)
+    found[:, 0] = np.log2(np.maximum(traffic, 1) / cache_bytes).clip(-5, 4)
+    found[:, 1] = np.log2(tiles / units).clip(-4, 7)
+    if device.kind != "gpu":
+        return found
+    matrix_s, memory_s = terms_s[:, :2].T
+    peak_tflops, sustained_tflops = (rates[table.unit] for rates in _tflops(device, precision))
+    waves = np.maximum([tiles, *large_tiles], 1) / units
+    of_products = [
+        *np.log2(np.ceil(waves) / waves).clip(max=3),
+        np.log2(matrix_s.clip(1e-15) / memory_s.clip(1e-15)).clip(-5, 5),
+        (table.unit == UNITS.index("float32")) & (precision != "tf32"),
+        table.unit == UNITS.index("float8_e4m3fn"),
+        np.log2(peak_tflops * 1e6 / (units * device.clock_mhz) / _USUAL_FLOPS_PER_CLOCK),
+        4 * np.log2(peak_tflops / sustained_tflops),
+        np.log2(np.maximum(weight_bytes, 1) / cache_bytes).clip(-5, 4) + 5,
+    ]
+    found[:, 2] = runtime == "serving"
+    found[:, 3] = np.log2(terms_s.sum(1) / _KERNEL_LATENCY_S["gpu"]).clip(0, 12)
+    found[:, 4:] = np.transpose(of_products) * (matrix_s > 0)[:, None]
+    return found
 
 
-def _sustained_flops(device: Device, precision: str) -> NDArray[np.float64]:
-    """FLOPs a second for each of UNITS."""
+def _tflops(device: Device, precision: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """For each of UNITS: the peak that a library can reach, and what the power limit leaves of it."""
     peaks, fp32 = device.peak_tflops, device.peak_tflops["fp32"]
     lanes = fp32 * 1e6 / (2 * device.parallel_units * device.clock_mhz)
     plain = fp32 * (_SHARED_ISSUE_PEAK_REACHED if lanes > _LANES_THAT_LEAVE_ISSUE_SLOTS and not device.probed else 1)
+    single, half = peaks.get("tf32", plain) if precision == "tf32" else plain, peaks.get("fp16", plain)
     tflops = np.array(
-        [
-            fp32,
-            peaks.get("tf32", plain) if precision == "tf32" else plain,
-            peaks.get("fp16", plain),
-            peaks.get("bf16", plain),
-            peaks.get("fp64", fp32 / 2),
-            peaks.get("fp8", peaks.get("fp16", plain)),
-        ]
+        [fp32, single, half, peaks.get("bf16", plain), peaks.get("fp64", fp32 / 2), peaks.get("fp8", half)]
     )
-    throttling = _THROTTLING_W_PER_TFLOPS * tflops[:-1].max() / device.power_w if device.power_w else 0.0
-    reached = 1.0 if device.probed else _PEAK_REACHED[device.kind] / (1 + throttling)
-    sustained: NDArray[np.float64] = tflops * 1e12 * reached
-    return sustained
+    if device.probed:
+        return tflops, tflops
+    tflops *= _PEAK_REACHED[device.kind]
+    if not device.power_w:
+        return tflops, tflops
+    throttling = _THROTTLING_W_PER_TFLOPS * tflops[:-1].max() / _PEAK_REACHED[device.kind] / device.power_w
+    sustained = tflops / (1 + throttling)
+    if device.kind == "gpu":
+        newest_first = (rate for first, rate in _FP32_TFLOPS_PER_W if (device.capability or (99, 0)) >= first)
+        allowed = device.power_w * next(newest_first)
+        sustained[tflops == plain] = (plain**-_KNEE + allowed**-_KNEE) ** (-1 / _KNEE)
+    return tflops, sustained

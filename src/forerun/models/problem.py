@@ -16,7 +16,15 @@ from forerun.models.kernels import Schedule
 from forerun.workloads.circuit.summary import Summary
 from forerun.workloads.graph import Step
 
+KERNEL = "kernel"  # as a regime's mode
+MOST_LAUNCHES_OF_KERNEL = 5
 _LEAST_WEIGHT = 1e-3
+
+
+def mode_of(step: Step, launches: int, device: Device) -> str:
+    """A GPU's single kernels are timed otherwise than models are, and their errors do not average out."""
+    is_kernel = device.kind == "gpu" and not step.parameters and launches <= MOST_LAUNCHES_OF_KERNEL
+    return KERNEL if is_kernel else step.mode
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,10 @@ class Problem:
     def is_design(self) -> bool:
         return self.device.kind == "fpga"
 
+    @property
+    def mode(self) -> str:
+        return mode_of(self.step, len(self.kernel_of), self.device)
+
     def amounts(self, cost: str) -> NDArray[np.float64]:
         if cost not in layers.COSTS:
             raise ForerunError(f"An FPGA design has no {cost}. Choose among {', '.join(layers.COSTS)}.")
@@ -76,10 +88,12 @@ class Problem:
         clock_mhz: int | None = None,
     ) -> "Problem":
         running = device.at_clock(clock_mhz)
+        terms_s = prior.roofline_s(table, running, step.precision)
+        of_device = prior.device_features(table, running, step.precision, schedule.runtime, terms_s)
         return cls(
             table.family,
-            np.column_stack([table.features, prior.device_features(table, running)]),
-            prior.roofline_s(table, running, step.precision),
+            np.column_stack([table.features, of_device]),
+            terms_s,
             table.quantities[:, QUANTITIES.index("flops")],
             schedule.kernel_of,
             schedule.host_s * (device.launch_us or host.USUAL_LAUNCH_US) / host.USUAL_LAUNCH_US,

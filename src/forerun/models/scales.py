@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from forerun.devices import Device
@@ -19,8 +19,8 @@ class Scales:
         if not all(0 < factor < math.inf for name in self.factors for factor in dict(self.factors[name]).values()):
             raise ValueError("a scale is not a positive number")
 
-    def without(self, name: str | None) -> "Scales":
-        return Scales(self.devices, {other: found for other, found in self.factors.items() if other != name})
+    def without(self, names: Collection[str]) -> "Scales":
+        return Scales(self.devices, {other: found for other, found in self.factors.items() if other not in names})
 
     def knows_host(self, device: Device) -> bool:
         return HOST in self.factors.get(device.name, ())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from forerun.devices import Device
 from forerun.models.card import Card, Errors, Regime
-from forerun.models.problem import Problem
+from forerun.models.problem import KERNEL, Problem
 from forerun.workloads.settings import stack_version
 
 # No data calibrates these: they are judgements, and an answer that uses one is called extrapolated.
@@ -79,6 +79,11 @@ class Standing:
         low = math.hypot(math.log(self.nearest.low), _QUICK_SIDE_SHARE * gap)
         high = math.hypot(math.log(self.nearest.high), gap)
         return Spread(math.exp(-low), math.exp(high), tuple(reasons))
+
+
+def unseen_key(kind: str, mode: str) -> str:
+    """In `Card.unseen_device`."""
+    return f"{kind} {KERNEL}" if mode == KERNEL else kind
 
 
 def standing_of(card: Card, problem: Problem) -> Standing:

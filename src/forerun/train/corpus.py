@@ -25,7 +25,7 @@ from forerun.errors import ForerunError
 from forerun.models.case import Case
 from forerun.models.costs import MEMORY_COSTS, floor_of, prior_total
 from forerun.models.network import kernel_time
-from forerun.models.problem import Problem
+from forerun.models.problem import KERNEL, Problem
 from forerun.models.vocabulary import Vocabulary, vocabulary_of
 from forerun.train.examples import Rows, map_cases
 from forerun.workloads.cache import library_versions
@@ -67,8 +67,12 @@ class Corpus:
     def vocabulary(self) -> Vocabulary:
         return vocabulary_of(next(iter(self.devices.values())).kind)
 
-    def on_device(self, name: str | None) -> NDArray[np.bool_]:
-        return np.array([regime[0] == name for regime in self.regimes])[self.regime_of]
+    @property
+    def is_kernel(self) -> NDArray[np.bool_]:
+        return np.array([regime[2] == KERNEL for regime in self.regimes])[self.regime_of]
+
+    def on_devices(self, *names: str) -> NDArray[np.bool_]:
+        return np.array([regime[0] in names for regime in self.regimes])[self.regime_of]
 
     def in_groups(self, groups: frozenset[str]) -> NDArray[np.bool_]:
         return np.array([group in groups for group in self.groups])[self.group_of]

@@ -16,6 +16,7 @@ from forerun.devices import Device
 from forerun.errors import ForerunError, one_of
 from forerun.models.case import Case
 from forerun.train.recipe import Recipe
+from forerun.train.splits import lot_of
 from forerun.workloads.cache import graph_for
 from forerun.workloads.frontends import source_of
 from forerun.workloads.graph import Graph
@@ -47,12 +48,18 @@ def rows_of(recipe: Recipe) -> Rows:
             and matches(row.run, recipe.runs or ("*",))
             and matches(row.settings.runtime, recipe.runtimes or ("*",))
             and not matches(row.group, recipe.leave_out)
+            and not matches(row.run, recipe.leave_out_runs)
+            and not matches(row.device, recipe.leave_out_devices)
+            and (row.model.startswith("kernel:") or not matches(row.device, recipe.kernels_only))
         )
 
-    found = {
-        dataset: sorted(filter(teaches, dataset.stream()), key=lambda row: row.sample_id)
-        for dataset in map(Dataset.find, recipe.datasets)
-    }
+    def teaching(dataset: Dataset) -> Iterator[Measurement]:
+        for row in filter(teaches, dataset.stream(most_kernels=recipe.kernels_per_kind or None, seed=recipe.seed)):
+            is_gpus_kernel = row.group.startswith("kernel:") and dataset.device_of(row).kind == "gpu"
+            yield replace(row, group=lot_of(row.model)) if is_gpus_kernel else row
+
+    datasets = map(Dataset.find, recipe.datasets)
+    found = {dataset: sorted(teaching(dataset), key=lambda row: row.sample_id) for dataset in datasets}
     if missing := [c for c in recipe.costs if not any(c in row.costs for rows in found.values() for row in rows)]:
         among = " among the recipe's devices and runs" * bool(recipe.devices or recipe.runs)
         raise ForerunError(

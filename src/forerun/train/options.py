@@ -48,6 +48,8 @@ class Descent:
 class MlpOptions(Descent):
     width: Annotated[int, Range(1, 2048, (32, 192))] = 96
     pull_to_roofline: _Penalty = 0.05  # on the arithmetic and bandwidth terms, in place of `pull_to_prior`
+    kernels_per_step: Annotated[int, Range(1, 10**5)] = 512  # rows of single GPU kernels, where there are so many
+    kernel_weight: _Weight = 0.5  # of those, against the step's other rows
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ _LIST_EXAMPLES = {
     "devices": '["rtx*"]',
     "runs": '["*-nchw-*"]',
     "runtimes": '["hls4ml"]',
+    "test_groups": '["resnet"]',
+    "leave_out_devices": '["h100*"]',
+    "leave_out_runs": '["*-dynamo"]',
+    "kernels_only": '["h100*"]',
 }
 _ALWAYS_WRITTEN = ("name", "family", "datasets", "seed", "test_share", "folds")
 
@@ -37,7 +41,9 @@ class Recipe:
     test_share: Annotated[float, Range(0.01, 0.9)] = 0.15  # of the families; neither training nor tuning sees them
     folds: Annotated[int, Range(2, 20)] = 5
     members: Annotated[int, Range(0, 20)] = 0  # how many of the folds get one; 0 is all
-    devices_left_out: Annotated[int, Range(0, 100)] = 8  # at most, each by a further member
+    devices_left_out: Annotated[int, Range(0, 100)] = 8  # further members at most, which share them out
+    kernels_per_kind: Annotated[int, Range(0, 10**7)] = 0  # about so many rows for a device and precision; 0 is all
+    other_hosts: bool = False  # the rows are not from the machines that will be asked about
     split: str = "grouped"
     costs: tuple[str, ...] = ()  # the family's own, or latency
     # Patterns like "real-*".
@@ -46,6 +52,10 @@ class Recipe:
     runs: tuple[str, ...] = ()
     runtimes: tuple[str, ...] = ()
     options: Any = None  # the family's; by default its defaults
+    test_groups: tuple[str, ...] = ()  # in place of `test_share`
+    leave_out_devices: tuple[str, ...] = ()
+    leave_out_runs: tuple[str, ...] = ()
+    kernels_only: tuple[str, ...] = ()  # devices whose whole models take no part
 
     def __post_init__(self) -> None:
         family, fixed = family_named(self.family), FIXED_COSTS.get(self.family)

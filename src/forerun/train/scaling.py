@@ -24,14 +24,16 @@ def fit_scales(corpus: Corpus) -> Scales:
     for name, device in corpus.devices.items():
         found = factors[name] = {}
         for column, cost in enumerate(corpus.costs):
-            if not (rows := corpus.on_device(name) & np.isfinite(corpus.measured[:, column])).any():
+            if not (rows := corpus.on_devices(name) & np.isfinite(corpus.measured[:, column])).any():
                 continue
+            if (of_models := rows & ~corpus.is_kernel).any():
+                rows = of_models
             measured = corpus.measured[rows, column]
             found[cost] = float(np.median(measured / corpus.prior[rows, column]))
             if cost == LATENCY and device.kind == "gpu":
-                found |= _with_host(measured, *corpus.host_and_busy_ms[rows].T)
-            if cost == LATENCY and device.has_data_sheet and 1 / _NEAR_ENOUGH < found[cost] < _NEAR_ENOUGH:
-                found[cost] = 1.0
+                found |= _with_host(measured, *corpus.host_and_busy_ms[rows].T.clip(1e-9))
+        if device.has_data_sheet:
+            found |= {name: 1.0 for name in (LATENCY, HOST) if 1 / _NEAR_ENOUGH < found.get(name, 0) < _NEAR_ENOUGH}
     return Scales(corpus.devices, factors)
 
 

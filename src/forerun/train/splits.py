@@ -1,18 +1,21 @@
 """Splits that never divide a model family."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import zip_longest
 
 from forerun.data.measurement import Measurement
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, one_of
 
 # A larger family would drown the others in any score, so it is always trained on.
 _LARGEST_HELD_OUT_SHARE = 0.05
 _LEAST_FAMILIES = 3  # one to test on, and two folds
-_BUILT_IN = ("kernel:", "generated:")  # always trained on: scores are about real models
+_BUILT_IN = ("kernel:", "generated:")  # not tested unless a recipe names them: scores are about real models
+_LOTS = 20
 
 
 @dataclass(frozen=True)
@@ -47,20 +50,45 @@ def shuffling_key(seed: int, text: str) -> bytes:
     return hashlib.sha256(f"{seed}:{text}".encode()).digest()
 
 
-def split_groups(groups: Iterable[str], test_share: float, folds: int, seed: int) -> Split:
+def shape_group(kernel: str) -> str:
+    """Kernels of one kind whose sizes round down to the same powers of two are one group."""
+    kind, _, parameters = kernel.removeprefix("kernel:").partition("(")
+    sizes = (1 << int(size).bit_length() >> 1 for size in re.findall(r"=(\d+)", parameters))
+    return f"{kind} {'x'.join(map(str, sizes))}"
+
+
+def place_in_order(group: str) -> float:
+    """From 0 to 1. A task tests the groups that come first."""
+    return int.from_bytes(shuffling_key(0, group)[:4]) / 2**32
+
+
+def lot_of(kernel: str) -> str:
+    """A twentieth of its kind's shapes, like "kernel:linear#07"."""
+    return f"{kernel.partition('(')[0]}#{int(_LOTS * place_in_order(shape_group(kernel))):02}"
+
+
+def split_groups(
+    groups: Iterable[str], test_share: float, folds: int, seed: int, test_groups: tuple[str, ...] = ()
+) -> Split:
     """`groups` has one entry a row. Families are ordered by a hash, so the split owes nothing to their labels."""
-    sizes = Counter(group for group in groups if not group.startswith(_BUILT_IN))
+    sizes = Counter(groups)
+    test = frozenset(group for group in sizes if any(fnmatchcase(group, pattern) for pattern in test_groups))
+    if test_groups and not test:
+        raise ForerunError(f"No family of the data matches {one_of(test_groups)}. Correct test_groups.")
+    lots = sorted(group for group in sizes.keys() - test if group.startswith(_BUILT_IN) and "#" in group)
+    sizes = Counter({group: size for group, size in sizes.items() if not group.startswith(_BUILT_IN)})
+    if lots and len(sizes) < _LEAST_FAMILIES:  # then the lots are all that can be scored
+        sizes, lots = Counter(lots), []
     limit = max(_LARGEST_HELD_OUT_SHARE, 2 / max(1, len(sizes))) * sizes.total()
     ordered = sorted(
-        (group for group, size in sizes.items() if size <= limit),
+        (group for group, size in sizes.items() if size <= limit and group not in test),
         key=lambda group: shuffling_key(seed, group),
     )
-    tested = max(1, round(test_share * len(ordered))) if test_share else 0
+    tested = max(1, round(test_share * len(ordered))) if test_share and not test else 0
     if (folds := min(folds, len(ordered) - tested)) < 2:
         raise ForerunError(
             f"The data has {len(sizes)} model families, too few of them small enough for a test split and two folds. "
             "Kernels and generated networks do not count, unless a group column names theirs. Add families."
         )
-    return Split(
-        frozenset(ordered[:tested]), tuple(frozenset(ordered[tested + fold :: folds]) for fold in range(folds))
-    )
+    dealt = ordered[tested:] + lots
+    return Split(test or frozenset(ordered[:tested]), tuple(frozenset(dealt[fold::folds]) for fold in range(folds)))

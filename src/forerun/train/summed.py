@@ -1,7 +1,7 @@
 """Trains a predictor of any general family.
 
-Each member of the ensemble leaves out one fold of families, and its errors on them set the intervals. A further
-member for a device leaves that device out too, and its errors set the intervals of devices never seen.
+Each member of the ensemble leaves out one fold of families, and its errors on them set the intervals. Further
+members leave some devices out too, and their errors set the intervals of devices never seen.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,16 +28,20 @@ from forerun.models.ensemble import Ensemble, Member
 from forerun.models.inputs import Encoding
 from forerun.models.members import fitted_of, member_arrays, member_of
 from forerun.models.summed import SummedPredictor
+from forerun.models.uncertainty import unseen_key
 from forerun.train.checkpoint import Checkpoint, checkpoint_folder, under_prefix, with_prefix
 from forerun.train.corpus import Corpus
 from forerun.train.fitters import family_named, fitter_of
+from forerun.train.kernel_rows import pools_of
 from forerun.train.recipe import Recipe
 from forerun.train.report import errors_of, regime_errors
 from forerun.train.scaling import exact_costs, fit_scales
 from forerun.train.splits import Split
-from forerun.train.task import Samples, Task
+from forerun.train.task import Samples, Task, thinned
 
 _ROWS_WORTH_WORKERS = 500
+_JUDGED_KERNELS = 4000
+_LEAST_JUDGED_ROWS, _JUDGED_ROWS_A_DEVICE = 10, 100
 _POLL_S = 0.5
 
 
@@ -48,7 +53,7 @@ class Job:
     options: Any
     seed: int
     groups: frozenset[str]
-    device: str | None = None
+    devices: tuple[str, ...] = ()
     checkpoint: Checkpoint | None = None
 
 
@@ -73,19 +78,40 @@ def member_jobs(recipe: Recipe, split: Split) -> list[Job]:
 
 
 def _device_jobs(recipe: Recipe, corpus: Corpus, members: Sequence[Job]) -> list[Job]:
-    """A device can be left out if another of its kind remains, and both have data sheets to go by."""
-    kinds = {
-        name: device.kind for name, device in corpus.devices.items() if device.has_data_sheet and device.kind != "fpga"
-    }
-    names = [name for name, kind in kinds.items() if list(kinds.values()).count(kind) > 1]
-    names.sort(key=lambda name: kinds[name] != "gpu")
-    options = recipe.options
+    """Devices with data sheets can be left out, if another design of their kind remains. Siblings leave together."""
+    designs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, device in corpus.devices.items():
+        if device.has_data_sheet and device.kind != "fpga":
+            designs[device.kind][device.compute_capability or name].append(name)
+    if len(designs["gpu"]) == 1:  # siblings are all that there is to go by
+        designs["gpu"] = {name: [name] for found in designs["gpu"].values() for name in found}
+    left_out: list[list[str]] = [[] for _ in range(recipe.devices_left_out)]
+    for of_kind in designs.values():
+        for number, design in enumerate(sorted(of_kind) if len(of_kind) > 1 and left_out else ()):
+            if len(left_out) > 1 or not number:
+                left_out[number % len(left_out)] += of_kind[design]
+    options, seed = recipe.options, recipe.seed + len(members)
     if hasattr(options, "steps"):
         options = replace(options, steps=max(100, options.steps // 2))
     return [
-        replace(members[number % len(members)], options=options, seed=recipe.seed + len(members) + number, device=name)
-        for number, name in enumerate(names[: recipe.devices_left_out])
+        replace(members[number % len(members)], options=options, seed=seed + number, devices=tuple(names))
+        for number, names in enumerate(filter(None, left_out))
     ]
+
+
+def _judged_rows(corpus: Corpus, job: Job) -> NDArray[np.intp]:
+    """On a device left out, each counts about alike, so one with few models is judged on those of any family."""
+    in_fold, is_kernel = corpus.in_groups(job.groups), corpus.is_kernel
+    if not job.devices:
+        return np.concatenate(
+            [np.flatnonzero(in_fold & ~is_kernel), thinned(np.flatnonzero(in_fold & is_kernel), _JUDGED_KERNELS)]
+        )
+    found = []
+    for name, alike in product(job.devices, (is_kernel, ~is_kernel)):
+        rows = corpus.on_devices(name) & alike
+        is_enough = (rows & in_fold).sum() >= _LEAST_JUDGED_ROWS
+        found.append(thinned(np.flatnonzero(rows & in_fold if is_enough else rows), _JUDGED_ROWS_A_DEVICE))
+    return np.concatenate(found)
 
 
 def run_job(corpus: Corpus, encoding: Encoding, job: Job) -> Fitted | None:
@@ -94,20 +120,21 @@ def run_job(corpus: Corpus, encoding: Encoding, job: Job) -> Fitted | None:
     finished = Checkpoint(checkpoint.path and checkpoint.path.with_suffix(".done"))
     if stored := finished.load():
         return Fitted(member_of(under_prefix("member", stored)), stored["rows"], stored["ratios"], finished.errors)
-    in_fold, on_device = corpus.in_groups(job.groups), corpus.on_device(job.device)
+    in_fold, on_device = corpus.in_groups(job.groups), corpus.on_devices(*job.devices)
     seen, validation = np.flatnonzero(~in_fold & ~on_device), np.flatnonzero(in_fold & ~on_device)
     if not len(seen):
         return None
-    encoding = replace(encoding, scales=encoding.scales.without(job.device))
-    domain = Domain.of(map(corpus.problem, seen.tolist()), corpus.vocabulary)
+    encoding = replace(encoding, scales=encoding.scales.without(job.devices))
+    steps = map(corpus.problem, seen[~corpus.is_kernel[seen]].tolist())
+    domain = Domain.of(chain(steps, (pool.problem for pool in pools_of(corpus, seen))), corpus.vocabulary)
     taught, checked = (Samples(corpus, rows, encoding, domain) for rows in (seen, validation))
     weights = fitter_of(job.family)(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint))
     if not all(np.isfinite(array).all() for array in weights.values()):
         raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate, or check the labels.")
     member = Member({name: np.asarray(array) for name, array in weights.items()}, domain)
 
-    judged, alone = np.flatnonzero(in_fold & on_device) if job.device else validation, ensemble(job, [member], encoding)
-    answers = (alone.corrected(corpus.problem(row), not job.device) for row in judged.tolist())
+    judged, alone = _judged_rows(corpus, job), ensemble(job, [member], encoding)
+    answers = (alone.corrected(corpus.problem(row), not job.devices) for row in judged.tolist())
     predicted = np.array([[each.value(cost) + floor_of(cost) for cost in corpus.costs] for each in answers])
     ratios = corpus.measured[judged] / predicted.reshape(len(judged), len(corpus.costs))
     finished.errors = checkpoint.errors
@@ -148,11 +175,11 @@ def train_summed(recipe: Recipe, corpus: Corpus, split: Split, provenance: Any, 
         regimes=first.regimes,
         unseen_device=first.unseen_device,
         provenance=provenance,
-        fitted=fitted_of(encoding),
+        fitted=fitted_of(encoding) | ({"other_hosts": True} if recipe.other_hosts else {}),
         other_costs=dict(zip(corpus.costs[1:], others, strict=True)),
         valid_range=corpus.valid_range,
     )
-    members = [fitted for job, fitted in done if not job.device]
+    members = [fitted for job, fitted in done if not job.devices]
     predictor = SummedPredictor(card, ensemble(jobs[0], [each.member for each in members], encoding))
     return Trained(predictor, [each.curve for each in members], resumed)
 
@@ -170,10 +197,11 @@ def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int)
     for job, fitted in done:
         telling = ~is_moot[fitted.rows]
         for row, ratio in zip(fitted.rows[telling].tolist(), fitted.ratios[telling, column].tolist(), strict=True):
-            if np.isfinite(ratio) and job.device:
-                by_kind[corpus.devices[job.device].kind].append(ratio)
+            regime = corpus.regimes[corpus.regime_of[row]]
+            if np.isfinite(ratio) and job.devices:
+                by_kind[unseen_key(corpus.devices[regime[0]].kind, regime[2])].append(ratio)
             elif np.isfinite(ratio):
-                by_regime[corpus.regimes[corpus.regime_of[row]]].append(ratio)
+                by_regime[regime].append(ratio)
     if not by_regime:
         raise ForerunError(
             f"No family that was left out has {corpus.costs[column]}, so it would have no interval. "

@@ -13,10 +13,12 @@ from forerun.models.domain import Domain
 from forerun.models.inputs import Encoding, Inputs
 from forerun.train.checkpoint import Checkpoint
 from forerun.train.corpus import Corpus
+from forerun.train.kernel_rows import pools_of
 
 _Floats = NDArray[np.float64]
 _NEGLIGIBLE_SHARE = 2e-4  # of a step
-_SAMPLES_KEPT = 4096
+_DEVICE_BALANCE = 0.3
+SAMPLES_KEPT = 4096
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Samples:
 
     def __init__(self, corpus: Corpus, rows: NDArray[np.intp], encoding: Encoding, domain: Domain) -> None:
         self._corpus, self._rows, self._encoding, self._domain = corpus, rows, encoding, domain
-        self._kept = lru_cache(_SAMPLES_KEPT)(self._read)
+        self._kept = lru_cache(SAMPLES_KEPT)(self._read)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -96,9 +98,16 @@ class Samples:
     def importance(self, cpu_weight: float = 1.0, compiled_weight: float = 1.0) -> _Floats:
         """For each row, with a mean of 1. A family with a hundred near-copies teaches less than a hundred families."""
         corpus = self._corpus
+        if not len(self):
+            return np.zeros(0)
         devices, regimes = [corpus.devices[regime[0]] for regime in corpus.regimes], corpus.regime_of[self._rows]
         peers = 2 * corpus.group_of[self._rows] + np.array([device.probed for device in devices])[regimes]
         weights = np.bincount(peers)[peers] ** -0.5
+        # Nor does a GPU with a thousand times another's rows say a thousand times as much about GPUs.
+        is_gpu = np.array([device.kind == "gpu" for device in devices])[regimes]
+        device_of = np.unique([device.name for device in devices], return_inverse=True)[1][regimes][is_gpu]
+        evened = weights[is_gpu] * np.bincount(device_of, weights[is_gpu])[device_of] ** -_DEVICE_BALANCE
+        weights[is_gpu] = evened * weights[is_gpu].sum() / (evened.sum() or 1)
         weights *= np.array([cpu_weight if device.kind == "cpu" else 1 for device in devices])[regimes]
         weights *= np.array([compiled_weight if regime[3] == "compiled" else 1 for regime in corpus.regimes])[regimes]
         normalised: _Floats = weights / weights.mean()
@@ -106,7 +115,22 @@ class Samples:
 
     def some(self, count: int) -> "Samples":
         """Evenly spaced, so the same every time."""
-        return Samples(self._corpus, self._rows[:: -(-len(self) // count) or 1], self._encoding, self._domain)
+        return Samples(self._corpus, thinned(self._rows, count), self._encoding, self._domain)
+
+    def apart(self) -> tuple["Samples", "Samples"]:
+        """The rows of single kernels, and the others."""
+        is_kernel = self._corpus.is_kernel[self._rows]
+        kernels, others = (self._rows[chosen] for chosen in (is_kernel, ~is_kernel))
+        return tuple(Samples(self._corpus, rows, self._encoding, self._domain) for rows in (kernels, others))  # type: ignore[return-value]
+
+    def kernel_pools(self) -> Iterator[tuple[Inputs, NDArray[np.intp], _Floats]]:
+        """For each regime, its kernel rows as one step; and by launch, the row and its first cost."""
+        for problem, row_of in pools_of(self._corpus, self._rows):
+            yield self._encoding.inputs(problem, self._domain, True), row_of, self._corpus.measured[row_of, 0]
+
+
+def thinned(rows: NDArray[np.intp], most: int) -> NDArray[np.intp]:
+    return rows[:: -(-len(rows) // most) or 1]
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from forerun.train.checkpoint import Arrays, under_prefix, with_prefix
 from forerun.train.options import Descent
-from forerun.train.task import Sample, Task, by_cost
+from forerun.train.task import SAMPLES_KEPT, Sample, Task, by_cost
 
 _CHECKS = 20
+_READINGS_A_ROW = 4
 _VALIDATION_ROWS = 256
 _WARM_UP_SHARE, _COOL_DOWN_SHARE = 0.05, 0.15
 _HUBER_WIDTH = 0.02
@@ -26,26 +29,39 @@ class Output(NamedTuple):
 Weights = dict[str, torch.Tensor]
 # With no generator there is neither noise nor dropout.
 Forward = Callable[[Sequence[Sample], np.random.Generator | None], Output]
+Loss = Callable[[np.random.Generator], torch.Tensor]  # on rows that the family draws itself
 
 
 def torch_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def descend(task: Task, weights: Weights, forward: Forward) -> Arrays:
+def descend(task: Task, weights: Weights, forward: Forward, further_loss: Loss | None = None) -> Arrays:
     """Return the weights that did best on the validation rows."""
     options: Descent = task.options
     optimizer = torch.optim.AdamW(weights.values(), weight_decay=options.weight_decay, betas=(0.9, 0.98), fused=True)
     checkpoint, validation = task.checkpoint, list(task.validation.some(_VALIDATION_ROWS))
     step, best = _resumed(checkpoint.load(), weights, optimizer)
     chances = task.training.importance(options.cpu_weight, options.compiled_weight).cumsum()
+    steps_a_shelf = max(1, _READINGS_A_ROW * SAMPLES_KEPT // options.rows_per_step)
+
+    @lru_cache(1)
+    def shelf(number: int) -> NDArray[np.intp]:
+        """Reading a row takes longer than learning from it, so steps draw from those in memory for a while."""
+        return np.searchsorted(
+            chances, np.random.default_rng([task.seed, number, 1]).random(SAMPLES_KEPT) * chances[-1]
+        )
+
     cooling_from = int(options.steps * (1 - _COOL_DOWN_SHARE))
     while step < options.steps:
         random = np.random.default_rng([task.seed, step])  # so that a resumed run draws the same rows
-        drawn = np.searchsorted(chances, random.random(options.rows_per_step) * chances[-1])
         optimizer.param_groups[0]["lr"] = options.learning_rate * _schedule(step / options.steps)
         optimizer.zero_grad()
-        _loss([task.training[place] for place in drawn], forward, random).backward()
+        if len(chances):
+            drawn = random.choice(shelf(step // steps_a_shelf), options.rows_per_step)
+            _loss([task.training[place] for place in drawn], forward, random).backward()
+        if further_loss:
+            further_loss(random).backward()
         torch.nn.utils.clip_grad_norm_(list(weights.values()), 1.0)
         optimizer.step()
         if (step := step + 1) % max(1, options.steps // (5 * _CHECKS)) == 0:
@@ -99,12 +115,16 @@ def _log_errors(batch: Sequence[Sample], output: Output) -> torch.Tensor:
     ).log()
 
 
+def misfit(log_errors: torch.Tensor) -> torch.Tensor:
+    zeros = torch.zeros_like(log_errors)
+    return torch.nn.functional.smooth_l1_loss(log_errors, zeros, beta=_HUBER_WIDTH, reduction="sum")
+
+
 def _loss(batch: Sequence[Sample], forward: Forward, random: np.random.Generator) -> torch.Tensor:
     output = forward(batch, random)
     errors, strain = _log_errors(batch, output), output.strain
-    error = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=_HUBER_WIDTH, reduction="sum")
     shares = np.concatenate([s.inputs.shares[kernels] for s, kernels in zip(batch, output.kernels, strict=True)])
-    return (error + strain @ strain.new_tensor(shares) / 2) / len(batch) + strain.mean() / 2
+    return (misfit(errors) + strain @ strain.new_tensor(shares) / 2) / len(batch) + strain.mean() / 2
 
 
 def _error(validation: Sequence[Sample], forward: Forward) -> float:

@@ -1,19 +1,24 @@
 """Fits the `mlp` family."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from forerun.models import network
+from forerun.models.costs import LATENCY
 from forerun.models.prior import TERMS
 from forerun.train.checkpoint import Arrays
-from forerun.train.fitters.descent import Output, descend, torch_device
+from forerun.train.fitters.descent import Output, descend, misfit, torch_device
+from forerun.train.fitters.kernel_batches import KernelBatches
 from forerun.train.options import MlpOptions
 from forerun.train.task import Sample, Task
 
 _NOISE_ROWS = 50_000  # drawn once and reused, to save time
+_KERNEL_PULL = 0.1  # a kernel that was timed alone needs less of the prior than one in a sum
 _ROOFLINE_TERMS = ("matrix", "memory")
 
 
@@ -27,6 +32,17 @@ def fit(task: Task) -> Arrays:
     tensor = weights["input"].new_tensor
     pulls = tensor([options.pull_to_roofline if term in _ROOFLINE_TERMS else options.pull_to_prior for term in TERMS])
 
+    def corrected(
+        features: Any, trust: Any, limits: Any, terms: Any, place_of: Any, random: np.random.Generator | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """By kernel: the factors, and the penalty on them. `terms` is by row, and `place_of` gives a kernel's."""
+        if random:
+            features[:, first.families :] += noise[random.integers(len(noise), size=len(features))]
+            terms *= random.random(terms.shape) >= options.term_dropout
+        logs = network.log_corrections(torch, weights, tensor(features), tensor(terms[place_of]))
+        factors = network.kernel_time(tensor(limits)[:, None] * (logs * tensor(trust)[:, None, None]).exp())
+        return factors, (logs.square() @ pulls).sum(1)
+
     def forward(batch: Sequence[Sample], random: np.random.Generator | None) -> Output:
         kernels, steps = [sample.telling for sample in batch], [sample.inputs for sample in batch]
         features = np.concatenate([s.kernel_features[k] for s, k in zip(steps, kernels, strict=True)])
@@ -34,17 +50,22 @@ def fit(task: Task) -> Arrays:
         limits = np.concatenate(
             [s.problem.roofline_s[k] / s.prior_s[k, None] for s, k in zip(steps, kernels, strict=True)]
         )
-        terms = np.stack([step.terms for step in steps])
-        if random:
-            features[:, first.families :] += noise[random.integers(len(noise), size=len(features))]
-            terms *= random.random(terms.shape) >= options.term_dropout
-        logs = network.log_corrections(
-            torch, weights, tensor(features), tensor(terms.repeat(list(map(len, kernels)), 0))
-        )
-        factors = network.kernel_time(tensor(limits)[:, None] * (logs * tensor(trust)[:, None, None]).exp())
-        return Output(factors, (logs.square() @ pulls).sum(1), kernels)
+        terms, place_of = np.stack([s.terms for s in steps]), np.arange(len(batch)).repeat(list(map(len, kernels)))
+        return Output(*corrected(features, trust, limits, terms, place_of, random), kernels)
 
-    return descend(task, weights, forward)
+    kernel_rows, models = task.training.apart()
+    if task.costs != (LATENCY,) or len(kernel_rows) < options.kernels_per_step:
+        return descend(task, weights, forward)
+    batches = KernelBatches(kernel_rows)
+
+    def kernel_loss(random: np.random.Generator) -> torch.Tensor:
+        launches, terms, place_of = batches.of(random.integers(len(batches), size=options.kernels_per_step))
+        factors, strain = corrected(launches.features, launches.trust, launches.limits, terms, place_of, random)
+        parts = (factors * tensor(launches.weights)).sum(1) + tensor(launches.rest)
+        ratios = parts.new_zeros(len(terms)).index_add(0, torch.as_tensor(place_of, device=device), parts)
+        return options.kernel_weight * (misfit(ratios.log()) / len(terms) + _KERNEL_PULL * strain.mean())
+
+    return descend(replace(task, training=models), weights, forward, kernel_loss)
 
 
 def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[np.float32]:

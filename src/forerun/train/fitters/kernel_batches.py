@@ -1,0 +1,46 @@
+"""Batches of kernel rows for the `mlp` family, which costs each kernel alone and so can take hundreds at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.models.costs import HOST
+from forerun.train.task import Samples
+
+_Floats = NDArray[np.float32]
+
+
+class Launches(NamedTuple):
+    features: _Floats
+    trust: _Floats
+    limits: _Floats  # each of the prior's terms, over the prior
+    weights: _Floats  # by output: a row's weighted factors add up to predicted over measured
+    rest: _Floats  # the host's part of that, where it takes no factor
+
+
+class KernelBatches:
+    def __init__(self, samples: Samples) -> None:
+        parts, terms, row_of = [], [], []
+        for inputs, rows, measured_ms in samples.kernel_pools():
+            device, host = (1e3 * time_s / measured_ms for time_s in (inputs.prior_s, inputs.problem.host_s))
+            has_host = HOST in inputs.outputs
+            weights = np.column_stack([device, host] if has_host else [device])
+            limits = inputs.problem.roofline_s / inputs.prior_s[:, None]
+            parts.append((inputs.kernel_features, inputs.trust, limits, weights, host * (not has_host)))
+            terms.append(inputs.terms)
+            row_of.append(rows)
+        self._launches = Launches(*(np.concatenate(column, dtype=np.float32) for column in zip(*parts, strict=True)))
+        self._starts = np.flatnonzero(np.diff(every := np.concatenate(row_of), prepend=-1))
+        self._counts = np.diff(self._starts, append=len(every))
+        self._terms, self._pool_of = np.array(terms), np.arange(len(terms)).repeat(list(map(len, row_of)))[self._starts]
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def of(self, rows: NDArray[np.intp]) -> tuple[Launches, _Floats, NDArray[np.intp]]:
+        """The rows' launches, each row's terms, and for each launch its place among the rows."""
+        counts = self._counts[rows]
+        place_of = np.arange(len(rows)).repeat(counts)
+        chosen = np.arange(len(place_of)) + (self._starts[rows] - (counts.cumsum() - counts))[place_of]
+        return Launches(*(column[chosen] for column in self._launches)), self._terms[self._pool_of[rows]], place_of
