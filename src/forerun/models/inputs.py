@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from forerun.models.costs import HOST, LATENCY, floor_of
 from forerun.models.domain import Domain
-from forerun.models.network import kernel_time, term_vector
+from forerun.models.network import kernel_time, stack_term, term_vector
 from forerun.models.problem import Problem
 from forerun.models.scales import Scales
 
@@ -97,6 +97,6 @@ class Encoding:
         return tuple(name for name in self.outputs if name != HOST)
 
     def inputs(self, problem: Problem, domain: Domain, is_seen: bool) -> Inputs:
-        terms = term_vector(self.terms, problem.stack, problem.device.name if is_seen else "")
+        terms = term_vector(self.terms, stack_term(problem.stack), problem.device.name if is_seen else "")
         totals = {cost: self.scales.total(problem, is_seen, cost) for cost in self.costs if cost != LATENCY}
         return Inputs(self.scales.timed(problem, is_seen), domain, terms, self.outputs, totals, self.exact)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.models.features import SHAPE_FEATURES
 from forerun.models.prior import DEVICE_FEATURES, TERMS
+from forerun.workloads.settings import ENGINES
 
 FEATURES = (*SHAPE_FEATURES, *DEVICE_FEATURES)
 # How far each term may be corrected down and up, as natural logs. Arithmetic and bandwidth have little room, so
@@ -35,6 +36,11 @@ def weight_shapes(inputs: int, width: int, terms: int, outputs: int) -> dict[str
         "output_bias": (outputs * len(TERMS),),
         "term_output": (terms, outputs * len(TERMS)),
     }
+
+
+def stack_term(stack: str) -> str:
+    """An engine's versions share one: each was measured on other devices, so they could not be told apart."""
+    return stack.partition("-")[0] if stack.startswith(ENGINES) else stack
 
 
 def term_vector(terms: Sequence[str], *names: str) -> NDArray[np.float32]:

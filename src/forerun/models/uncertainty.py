@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from forerun.devices import Device
 from forerun.models.card import Card, Errors, Regime
+from forerun.models.network import stack_term
 from forerun.models.problem import KERNEL, Problem
 from forerun.workloads.settings import stack_version
 
@@ -29,6 +30,7 @@ _PER_DOUBLING_OF_SIZE = math.log(1.1)
 _GUESSED_WORK = math.log(2)
 _ROWS_TO_JUDGE_BY = 10
 _NOTABLE_SHARE = 0.2
+_MODE_NAMES = {"infer": "inference", "train": "training", KERNEL: "timing of single kernels"}
 _POOR_CALIBRATION_PERCENT = 35
 _NOTABLE_DOUBT = 2  # times the width for a step like the measured ones
 
@@ -74,7 +76,7 @@ class Standing:
         if unfamiliar_share > _NOTABLE_SHARE:
             reasons.append(f"{unfamiliar_share:.0%} of the device's time is in kernels unlike any that were measured")
         if host_share > _NOTABLE_SHARE:
-            reasons.append(f"{host_share:.0%} of the time is the host issuing kernels, which no measurement backs")
+            reasons.append(f"{host_share:.0%} of the time is the host issuing kernels, which depends on its processor")
         gap = math.hypot(*gaps.values(), _UNFAMILIAR_KERNEL * unfamiliar_share)
         low = math.hypot(math.log(self.nearest.low), _QUICK_SIDE_SHARE * gap)
         high = math.hypot(math.log(self.nearest.high), gap)
@@ -87,36 +89,42 @@ def unseen_key(kind: str, mode: str) -> str:
 
 
 def standing_of(card: Card, problem: Problem) -> Standing:
-    device, step = problem.device, problem.step
+    device, step, stack = problem.device, problem.step, stack_term(problem.stack)
     of_kind = [regime for regime in card.regimes if card.devices[regime.device].kind == device.kind]
     if not of_kind:
         return Standing(None, {f"the predictor has seen no {device.kind.upper()}": _NO_DATA_FOR_KIND})
-    seen = card.has_seen(device)
+    seen, mode = card.has_seen(device), problem.mode if any(r.mode == KERNEL for r in of_kind) else step.mode
     on_device = [regime for regime in of_kind if seen and regime.device == device.name]
-    alike = [regime for regime in of_kind if (regime.mode, regime.runtime) == (step.mode, problem.runtime)]
+    alike = [regime for regime in of_kind if (regime.mode, regime.runtime) == (mode, problem.runtime)]
     nearest = min(alike or of_kind, key=lambda regime: _mismatch(regime, problem))
-    what = f"{problem.runtime} {'training' if step.mode == 'train' else 'inference'}"
+    what = f"{problem.runtime} {_MODE_NAMES[mode]}"
 
     gaps: dict[str, float] = {}
     if not seen:
         figures = " with these figures" * (device.name in card.devices)
-        gaps[f"{device.name}{figures} is not in the training data"] = _unseen_device_width(card, device)
-    elif problem.stack not in {regime.stack for regime in on_device}:
+        gaps[f"{device.name}{figures} is not in the training data"] = _unseen_device_width(card, device, mode)
+    elif stack not in {stack_term(regime.stack) for regime in on_device}:
         gaps[f"{problem.stack} was not measured on {device.name}"] = _OTHER_STACK
-    elif nearest in on_device and nearest in alike and nearest.stack != problem.stack:
+    elif nearest in on_device and nearest in alike and stack_term(nearest.stack) != stack:
         gaps[f"{what} was measured on {nearest.stack}, not on {problem.stack}"] = _OTHER_STACK
     if nearest in on_device and nearest in alike and (own := nearest.own_rows) is not None and own < _ROWS_TO_JUDGE_BY:
+        elsewhere = sum(regime.own_rows or 0 for regime in alike if regime.precision == nearest.precision) - own
+        width = _ONLY_ON_OTHER_DEVICES if elsewhere >= _ROWS_TO_JUDGE_BY else _NEVER_MEASURED
         reason = f"only {own} of the rows left out in training are {what} on {device.name}"
-        gaps[reason] = _NEVER_MEASURED * (1 - own / _ROWS_TO_JUDGE_BY)
+        gaps[reason] = width * (1 - own / _ROWS_TO_JUDGE_BY)
     if not alike:
         gaps[f"{what} was not measured on any {device.kind.upper()}"] = _NEVER_MEASURED
     elif seen and nearest not in on_device:
-        gaps[f"{what} was not measured on {device.name}"] = _ONLY_ON_OTHER_DEVICES
+        but_for = ", only its kernels" * any((r.mode, r.runtime) == (KERNEL, problem.runtime) for r in on_device)
+        gaps[f"{what} was not measured on {device.name}{but_for}"] = _ONLY_ON_OTHER_DEVICES
     if step.precision != nearest.precision:
         both_half = "16" in step.precision and "16" in nearest.precision
         reason = f"the measurements are {nearest.precision}, not {step.precision}"
         gaps[reason] = _OTHER_HALF_PRECISION if both_half else _OTHER_PRECISION
-    return Standing(nearest.errors, gaps)
+    errors = nearest.errors
+    if not seen and (left_out := card.unseen_device.get(unseen_key(device.kind, mode))):
+        errors = left_out if left_out.high / left_out.low > errors.high / errors.low else errors
+    return Standing(errors, gaps)
 
 
 def beyond_range(card: Card, sizes: Mapping[str, float]) -> Spread:
@@ -133,18 +141,19 @@ def beyond_range(card: Card, sizes: Mapping[str, float]) -> Spread:
 
 def _mismatch(regime: Regime, problem: Problem) -> tuple[object, ...]:
     newest_first = [-part for part in (*stack_version(regime.stack), 0)]
-    differs = (regime.device != problem.device.name, regime.precision != problem.step.precision)
-    return (*differs, regime.stack != problem.stack, newest_first)
+    precisions = (regime.precision, problem.step.precision)
+    differs = (regime.device != problem.device.name, len({"16" in name for name in precisions}), len(set(precisions)))
+    is_unlike = (regime.mode == KERNEL) != (problem.mode == KERNEL)
+    return (is_unlike, *differs, stack_term(regime.stack) != stack_term(problem.stack), newest_first)
 
 
-def _unseen_device_width(card: Card, device: Device) -> float:
-    """The error on devices left out, and more the further this one's balance lies from all of them."""
-    errors = card.unseen_device.get(device.kind)
-    left_out = max(-math.log(errors.low), math.log(errors.high)) if errors else _NEVER_MEASURED
+def _unseen_device_width(card: Card, device: Device, mode: str) -> float:
+    """Beyond the errors on devices left out: more, the further this one's balance lies from all of them."""
     doublings = min(
         math.dist(_balance(device), _balance(seen)) for seen in card.devices.values() if seen.kind == device.kind
     )
-    return math.hypot(left_out, _PER_DOUBLING_OF_BALANCE * doublings)
+    is_untried = unseen_key(device.kind, mode) not in card.unseen_device
+    return math.hypot(_NEVER_MEASURED * is_untried, _PER_DOUBLING_OF_BALANCE * doublings)
 
 
 def _balance(device: Device) -> list[float]:

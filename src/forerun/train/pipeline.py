@@ -62,7 +62,8 @@ def train_predictor(
         rows = tabular.teaching_rows(recipe, rows)
         split = split_each_set(each_row(rows), recipe.test_share, recipe.folds, recipe.seed)
     else:
-        split = split_groups((row.group for row in each_row(rows)), recipe.test_share, recipe.folds, recipe.seed)
+        groups = (row.group for row in each_row(rows))
+        split = split_groups(groups, recipe.test_share, recipe.folds, recipe.seed, recipe.test_groups)
     # Nothing but the last step gets the test rows.
     seen, kept_back = (
         only(rows, lambda row: row.group not in split.test),

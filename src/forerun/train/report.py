@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 from forerun.data.measurement import Measurement
 from forerun.data.sources import public_sources
 from forerun.models.card import COVERAGE, Errors
+from forerun.models.problem import KERNEL
 from forerun.train.recipe import Recipe
 from forerun.train.seen import fingerprint
 from forerun.workloads.cache import library_versions
@@ -18,16 +19,24 @@ from forerun.workloads.cache import library_versions
 _ENDS = ((1 - COVERAGE) / 2, (1 + COVERAGE) / 2)
 _ROWS_FOR_QUANTILES = 19  # a new row falls above the largest of n with a chance of 1 in n + 1
 _WIDEST_LOG = 9
-_ROWS_FOR_OWN_INTERVAL = 40  # with fewer, a regime borrows the errors of its device, or else of all rows
+_ROWS_FOR_OWN_INTERVAL = 40
 
 
 def regime_errors(regime: tuple[str, ...], ratios: Mapping[tuple[str, ...], list[float]]) -> Errors:
-    """A regime's key starts with its device."""
-    of_device = [ratio for key, found in ratios.items() if key[0] == regime[0] for ratio in found]
+    """A regime's key is as in `Regime`. With few rows of its own, it borrows from the nearest that have enough."""
     if len(own := ratios.get(regime, [])) >= _ROWS_FOR_OWN_INTERVAL:
         return errors_of(own)
-    is_enough = len(of_device) >= _ROWS_FOR_OWN_INTERVAL
-    borrowed = errors_of(of_device if is_enough else [ratio for found in ratios.values() for ratio in found])
+    of_size = [key for key in ratios if (key[2] == KERNEL) == (regime[2] == KERNEL)] or list(ratios)
+    of_device = [key for key in of_size if key[0] == regime[0]]
+    nearest_first = (
+        [key for key in of_device if key[3:] == regime[3:]],
+        [key for key in of_size if key[3:] == regime[3:]],
+        of_device,
+    )
+    lenders = next(
+        (keys for keys in nearest_first if sum(len(ratios[key]) for key in keys) >= _ROWS_FOR_OWN_INTERVAL), of_size
+    )
+    borrowed = errors_of([ratio for key in lenders for ratio in ratios[key]])
     if not own:
         return borrowed
     low, high = np.quantile(own, _ENDS).round(4).tolist()  # so that other regimes cannot hide this one's misses

@@ -27,6 +27,7 @@ from forerun.models.domain import Domain
 from forerun.models.ensemble import Ensemble, Member
 from forerun.models.inputs import Encoding
 from forerun.models.members import fitted_of, member_arrays, member_of
+from forerun.models.network import stack_term
 from forerun.models.summed import SummedPredictor
 from forerun.models.uncertainty import unseen_key
 from forerun.train.checkpoint import Checkpoint, checkpoint_folder, under_prefix, with_prefix
@@ -65,7 +66,7 @@ class Fitted(NamedTuple):
 
 
 def encoding_of(corpus: Corpus, family: str) -> Encoding:
-    scales, terms = fit_scales(corpus), (*corpus.devices, *sorted({regime[1] for regime in corpus.regimes}))
+    scales, terms = fit_scales(corpus), (*corpus.devices, *sorted({stack_term(regime[1]) for regime in corpus.regimes}))
     with_host = family_named(family).scales_host or any(map(scales.knows_host, corpus.devices.values()))
     return Encoding(
         terms, corpus.costs + (HOST,) * (with_host and LATENCY in corpus.costs), scales, exact_costs(corpus)
