@@ -23,7 +23,7 @@ from forerun.eval.task import FORMAT_VERSION, PIN, ROLES, ROWS, Part, Pin, Spec,
 from forerun.models.case import Case
 from forerun.train.examples import map_cases, matches
 from forerun.train.report import labels_sha256
-from forerun.train.splits import shuffling_key
+from forerun.train.splits import place_in_order, shape_group, shuffling_key
 
 _GRAPH_DIGITS = 12
 _READ_AS_A_NUMBER = re.compile(r"\d+(e\d+)?")  # a spreadsheet would round such an id; about one in 4,000
@@ -87,12 +87,9 @@ def write_pins(folder: Path, spec: Spec, rows: pa.Table, labels: dict[str, str])
 
 
 def group_of(spec: Spec, row: Measurement) -> str:
-    """By shape, kernels of one kind whose sizes round down to the same powers of two are one group."""
-    if spec.group_by != "shape":
-        return row.group if spec.group_by == "family" else row.device
-    kind, _, parameters = row.model.removeprefix("kernel:").partition("(")
-    sizes = (1 << int(size).bit_length() >> 1 for size in re.findall(r"=(\d+)", parameters))
-    return f"{kind} {'x'.join(map(str, sizes))}"
+    if spec.group_by == "shape":
+        return shape_group(row.model)
+    return row.group if spec.group_by == "family" else row.device
 
 
 def _family_of(row: Measurement) -> str:
@@ -103,7 +100,7 @@ def _family_of(row: Measurement) -> str:
 def is_hidden(spec: Spec, row: Measurement) -> bool:
     """Whether its group is one of the test's, even if the row itself is no test row."""
     group = group_of(spec, row)
-    return matches(group, spec.test_groups) or int.from_bytes(shuffling_key(0, group)[:4]) < spec.test_share * 2**32
+    return matches(group, spec.test_groups) or place_in_order(group) < spec.test_share
 
 
 def _wanted(spec: Spec) -> dict[str, Callable[[str], bool]]:

@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import tempfile
+from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +29,7 @@ from forerun.models.costs import MEMORY_COSTS, floor_of, prior_total
 from forerun.models.network import kernel_time
 from forerun.models.problem import KERNEL, Problem
 from forerun.models.vocabulary import Vocabulary, vocabulary_of
-from forerun.train.examples import Rows, map_cases
+from forerun.train.examples import Rows, map_cases, steps_of
 from forerun.workloads.cache import library_versions
 from forerun.workloads.graph import Step
 
@@ -39,6 +41,7 @@ _STORED_AS = {
     "waits": np.bool_,
 }
 _WIDENED = {"roofline_s": np.float64, "flops": np.float64, "host_s": np.float64, "kernel_of": np.intp}
+_INDEXED = ("spans", "regime_of", "group_of", "measured", "prior", "host_and_busy_ms")
 _RECORDS, _INDEX, _NAMES = "records", "index.safetensors", "names.json"
 
 
@@ -53,7 +56,7 @@ class Corpus:
     groups: Sequence[str]
     valid_range: Mapping[str, tuple[float, float]]
     records: "Path | NDArray[np.uint8]"
-    ends: NDArray[np.int64]  # in `records`
+    spans: NDArray[np.int64]  # starts and ends in `records`
     regime_of: NDArray[np.int64]
     group_of: NDArray[np.int64]
     measured: NDArray[np.float64]  # by cost, with its floor; NaN where it was not
@@ -61,7 +64,7 @@ class Corpus:
     host_and_busy_ms: NDArray[np.float64]
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return len(self.spans)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -77,13 +80,22 @@ class Corpus:
     def in_groups(self, groups: frozenset[str]) -> NDArray[np.bool_]:
         return np.array([group in groups for group in self.groups])[self.group_of]
 
+    def only(self, kept: NDArray[np.bool_]) -> "Corpus":
+        """These rows, and the devices and regimes that they are of."""
+        index = {name: getattr(self, name)[kept] for name in _INDEXED}
+        places, index["regime_of"] = np.unique(index["regime_of"], return_inverse=True)
+        regimes = [self.regimes[place] for place in places]
+        devices = {name: self.devices[name] for name in sorted({regime[0] for regime in regimes})}
+        digest = hashlib.sha256(self.digest.encode() + kept.tobytes()).hexdigest()[:20]
+        return replace(self, digest=digest, devices=devices, regimes=regimes, **index)
+
     def in_memory(self) -> "Corpus":
         """For machines that do not share this one's disk."""
         assert isinstance(self.records, Path)
         return replace(self, records=np.memmap(self.records, np.uint8, "r").view(np.ndarray))
 
     def problem(self, row: int) -> Problem:
-        start, end = int(self.ends[row - 1]) if row else 0, int(self.ends[row])
+        start, end = self.spans[row].tolist()
         if isinstance(self.records, Path):
             with self.records.open("rb", buffering=0) as file:
                 file.seek(start)
@@ -138,7 +150,7 @@ def _make_room(folder: Path) -> None:
 
 def _opened(folder: Path, costs: tuple[str, ...]) -> Corpus:
     names, index = json.loads((folder / _NAMES).read_bytes()), safetensors.numpy.load_file(folder / _INDEX)
-    if (folder / _RECORDS).stat().st_size != index["ends"][-1]:
+    if (folder / _RECORDS).stat().st_size != index["spans"][-1, 1]:
         raise ValueError("the records are cut short")
     os.utime(folder)
     devices = {device["name"]: Device(**device) for device in names["devices"]}
@@ -153,6 +165,10 @@ class _Encoded(NamedTuple):
     group: str
     sizes: dict[str, float]  # and costs
     figures: list[float]  # measured, prior, then the host's and the device's time
+
+
+def _encode_steps(costs: tuple[str, ...], row: Measurement, case: Case) -> list[_Encoded]:
+    return [_encode(costs, *step) for step in steps_of(row, case)]
 
 
 def _encode(costs: tuple[str, ...], row: Measurement, case: Case) -> _Encoded:
@@ -174,23 +190,24 @@ def _encode(costs: tuple[str, ...], row: Measurement, case: Case) -> _Encoded:
 
 
 def _write(rows: Rows, costs: tuple[str, ...], folder: Path, progress: Progress) -> None:
-    count = sum(map(len, rows.values()))
-    places, figures = np.zeros((3, count), np.int64), np.zeros((count, 2 * len(costs) + 2))
+    places, figures = array("q"), array("d")
     devices, regimes, groups = dict[str, Device](), dict[tuple[str, ...], int](), dict[str, int]()
     ranges: dict[str, tuple[float, float]] = {}
     folder.mkdir()
     with (folder / _RECORDS).open("wb") as file:
-        for number, each in enumerate(map_cases(partial(_encode, costs), rows, progress)):
+        for each in chain.from_iterable(map_cases(partial(_encode_steps, costs), rows, progress)):
+            start, devices[each.device.name] = file.tell(), each.device
             file.write(each.record)
-            devices[each.device.name], figures[number] = each.device, each.figures
             regime, group = regimes.setdefault(each.regime, len(regimes)), groups.setdefault(each.group, len(groups))
-            places[:, number] = file.tell(), regime, group
+            places.extend((start, file.tell(), regime, group))
+            figures.extend(each.figures)
             for name, size in each.sizes.items():
                 low, high = ranges.get(name, (size, size))
                 ranges[name] = min(low, size), max(high, size)
-    columns = (*places, *np.split(figures, [len(costs), 2 * len(costs)], axis=1))
-    index = zip(("ends", "regime_of", "group_of", "measured", "prior", "host_and_busy_ms"), columns, strict=True)
-    safetensors.numpy.save_file({name: np.ascontiguousarray(array) for name, array in index}, folder / _INDEX)
+    placed = np.reshape(places, (-1, 4))
+    measures = np.split(np.reshape(figures, (len(placed), -1)), [len(costs), 2 * len(costs)], axis=1)
+    index = zip(_INDEXED, (placed[:, :2], *placed[:, 2:].T, *measures), strict=True)
+    safetensors.numpy.save_file({name: np.ascontiguousarray(column) for name, column in index}, folder / _INDEX)
     described = [devices[name].to_dict() for name in sorted(devices)]
     names = {"devices": described, "regimes": list(regimes), "groups": list(groups), "ranges": ranges}
     (folder / _NAMES).write_text(json.dumps(names))

@@ -44,17 +44,12 @@ def rows_of(recipe: Recipe) -> Rows:
             and not row.costs.keys().isdisjoint(recipe.costs)
             # A Triton kernel's graph is that of the library's product, which runs at another speed.
             and not row.model.startswith("kernel:triton")
-            and matches(row.device, recipe.devices or ("*",))
-            and matches(row.run, recipe.runs or ("*",))
             and matches(row.settings.runtime, recipe.runtimes or ("*",))
             and not matches(row.group, recipe.leave_out)
-            and not matches(row.run, recipe.leave_out_runs)
-            and not matches(row.device, recipe.leave_out_devices)
-            and (row.model.startswith("kernel:") or not matches(row.device, recipe.kernels_only))
         )
 
     def teaching(dataset: Dataset) -> Iterator[Measurement]:
-        for row in filter(teaches, dataset.stream(most_kernels=recipe.kernels_per_kind or None, seed=recipe.seed)):
+        for row in filter(teaches, _sampled(dataset, recipe)):
             is_gpus_kernel = row.group.startswith("kernel:") and dataset.device_of(row).kind == "gpu"
             yield replace(row, group=lot_of(row.model)) if is_gpus_kernel else row
 
@@ -69,6 +64,18 @@ def rows_of(recipe: Recipe) -> Rows:
     if recipe.split == "random":
         return {dataset: [replace(row, group=row.sample_id) for row in rows] for dataset, rows in found.items()}
     return found
+
+
+def _sampled(dataset: Dataset, recipe: Recipe) -> Iterator[Measurement]:
+    def is_under(pattern: str | None, run: str) -> bool:
+        first = next((each for each in recipe.kernel_rows if matches(run, (each,))), None)
+        return first == pattern and matches(run, recipe.runs or ("*",))
+
+    runs = {run for table in dataset.tables(["run"]) for run in table["run"].unique().to_pylist()}
+    for pattern, most in (*recipe.kernel_rows.items(), (None, None)):
+        where = {"run": partial(is_under, pattern), "device": partial(matches, patterns=recipe.devices or ("*",))}
+        if any(map(where["run"], runs)):
+            yield from dataset.stream(most, recipe.seed, where)
 
 
 def _require_one_quantity(rows: Rows) -> None:
@@ -86,6 +93,10 @@ def only(rows: Rows, keeps: Callable[[Measurement], bool]) -> Rows:
 
 def each_row(rows: Rows) -> Iterator[Measurement]:
     return (row for found in rows.values() for row in found)
+
+
+def steps_of(row: Measurement, case: Case) -> list[tuple[Measurement, Case]]:
+    return [(row, case)]
 
 
 def map_cases(make: Callable[[Measurement, Case], _Example], rows: Rows, progress: Progress) -> Iterator[_Example]:

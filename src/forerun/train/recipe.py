@@ -1,7 +1,8 @@
 """A recipe: all that is needed to rebuild a predictor."""
 
 import tomllib
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -25,9 +26,6 @@ _LIST_EXAMPLES = {
     "runs": '["*-nchw-*"]',
     "runtimes": '["hls4ml"]',
     "test_groups": '["resnet"]',
-    "leave_out_devices": '["h100*"]',
-    "leave_out_runs": '["*-dynamo"]',
-    "kernels_only": '["h100*"]',
 }
 _ALWAYS_WRITTEN = ("name", "family", "datasets", "seed", "test_share", "folds")
 
@@ -42,8 +40,6 @@ class Recipe:
     folds: Annotated[int, Range(2, 20)] = 5
     members: Annotated[int, Range(0, 20)] = 0  # how many of the folds get one; 0 is all
     devices_left_out: Annotated[int, Range(0, 100)] = 8  # further members at most, which share them out
-    kernels_per_kind: Annotated[int, Range(0, 10**7)] = 0  # about so many rows for a device and precision; 0 is all
-    other_hosts: bool = False  # the rows are not from the machines that will be asked about
     split: str = "grouped"
     costs: tuple[str, ...] = ()  # the family's own, or latency
     # Patterns like "real-*".
@@ -53,9 +49,9 @@ class Recipe:
     runtimes: tuple[str, ...] = ()
     options: Any = None  # the family's; by default its defaults
     test_groups: tuple[str, ...] = ()  # in place of `test_share`
-    leave_out_devices: tuple[str, ...] = ()
-    leave_out_runs: tuple[str, ...] = ()
-    kernels_only: tuple[str, ...] = ()  # devices whose whole models take no part
+    other_hosts: bool = False  # the rows are not from the machines that will be asked about
+    # By the first pattern that a run matches: about so many rows for each device, kind of kernel and precision.
+    kernel_rows: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         family, fixed = family_named(self.family), FIXED_COSTS.get(self.family)
@@ -126,6 +122,9 @@ def _checked(record: Any, given: dict[str, Any], path: Path) -> dict[str, Any]:
             if not is_list or (key == "datasets" and not value):
                 raise ForerunError(f"{path} sets {key} to {value!r}. Give a list, like {example}.")
             value = tuple(value)
+        elif key == "kernel_rows":
+            if not isinstance(value, dict) or not all(type(most) is int and most >= 0 for most in value.values()):
+                raise ForerunError(f'{path} sets {key} to {value!r}. Give counts by run, like {{ "gemm-*" = 2000 }}.')
         elif type(value) is not kind and (type(value), kind) != (int, float):
             raise ForerunError(
                 f"{path} sets {key} to {value!r}. Give {'text' if kind is str else f'a {kind.__name__}'}."
