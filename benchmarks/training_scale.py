@@ -62,7 +62,7 @@ def main():
         for copies in (1, 10):
             recipe = copied(timm, Path(folder) / f"x{copies}", copies)
             corpus, *found["reading", copies] = alone(read, recipe)
-            print(f"{len(corpus):,} rows take {corpus.ends[-1] / 2**30:.1f} GiB of disk.", flush=True)
+            print(f"{len(corpus):,} rows take {corpus.spans[-1, 1] / 2**30:.1f} GiB of disk.", flush=True)
             for family, brief in BRIEF.items():
                 usual = replace(recipe, family=family, options=None)
                 _, *found[family, copies] = alone(fit, replace(usual, options=replace(usual.options, **brief)), corpus)

@@ -19,6 +19,7 @@ from forerun.models.panel import Panel
 from forerun.models.storage import flag_for, load_predictor, save_predictor
 from forerun.models.summed import SummedPredictor
 from forerun.train.calibrate import Checked, Timed, calibrate, worth_measuring
+from forerun.train.examples import costs_taught, steps_of
 from forerun.train.pipeline import require_writable
 from forerun.workloads.frontends import source_of
 from forerun.workloads.settings import Settings
@@ -76,11 +77,12 @@ class Calibrator:
         for done, (number, row) in enumerate(own.items()):
             self._progress("Capturing models", done, len(own))
             try:
-                if not row.is_usable or "latency_ms" not in row.costs:
+                if not row.is_usable or "latency_ms" not in costs_taught(row):
                     raise ForerunError("it has no latency, or is marked as failed.")
                 if row.settings.sharding:
                     raise ForerunError("only a step on one device can calibrate it.")
-                rows.append(Timed(row.model, self._case(row.model, row.settings), row.costs["latency_ms"]))
+                steps = steps_of(row, self._case(row.model, row.settings))
+                rows += [Timed(row.model, case, step.costs["latency_ms"]) for step, case in steps]
             except ForerunError as error:
                 self.notes.append(f"Row {number} ({row.model}) is left out: {error}")
         return self._fitted(rows, out)
@@ -156,7 +158,7 @@ class Calibrator:
 
     def _case(self, model: str, settings: Settings) -> Case:
         case = Asker(self._source_of(model), self._place, self._panel).case(settings)
-        if not case.launches.kernels:
+        if not case.graph.generation and case.is_empty:
             raise ForerunError("it runs no operator.")
         return case
 
@@ -169,6 +171,8 @@ class Calibrator:
     def _pool(self) -> Iterator[tuple[str, Case]]:
         """The steps that surely fit, and do not take long."""
         settings = Settings.parse(self._settings)
+        if settings.mode == "generate":
+            raise ForerunError("Generations calibrate only from --table, with prefill_ms and decode_step_ms columns.")
         lines = (content("train") / "calibration-pool.txt").read_text().splitlines()
         models = [line for line in lines if line and not line.startswith("#")]
         for done, model in enumerate(models):

@@ -15,6 +15,7 @@ from forerun.data.measurement import Measurement
 from forerun.devices import Device, UnknownDeviceError
 from forerun.errors import ForerunError, one_of
 from forerun.models.panel import Panel
+from forerun.train.examples import costs_taught
 from forerun.train.recipe import FIXED_COSTS, Recipe
 
 _LEAST_ROWS, _LEAST_GROUPS = 20, 3
@@ -58,7 +59,7 @@ def recipe_of_table(
 ) -> Iterator[tuple[Recipe, list[str]]]:
     """`recipe` with the table as its dataset, and notes. Unless they are chosen, its costs are all of the table's."""
     found, is_fixed = _read(path, device, kind), costs_are_chosen or recipe.family in FIXED_COSTS
-    present = {cost for row in found.rows.values() for cost in row.costs}
+    present = {cost for row in found.rows.values() for cost in costs_taught(row)}
     if is_fixed and (missing := [cost for cost in recipe.costs if cost not in present]):
         raise ForerunError(
             f"The {recipe.family} family learns {one_of(missing)}, and {path} has none. "
@@ -77,7 +78,7 @@ def recipe_of_table(
         notes += [
             f"Row {number} ({row.model}) is left out: it has no {one_of(costs)}."
             for number, row in found.rows.items()
-            if row.is_usable and not needs(cost in row.costs for cost in costs)
+            if row.is_usable and not needs(cost in costs_taught(row) for cost in costs)
         ]
         options = recipe.options
         if hasattr(options, "steps"):
@@ -90,7 +91,7 @@ def recipe_of_table(
 
 def _too_little(path: str, cost: str, usable: list[Measurement], split: str) -> str:
     """Why the cost cannot be learned; empty if it can."""
-    if len(rows := [row for row in usable if cost in row.costs]) < _LEAST_ROWS:
+    if len(rows := [row for row in usable if cost in costs_taught(row)]) < _LEAST_ROWS:
         return (
             f"{path} has {len(rows)} usable rows with {cost}, and training needs {_LEAST_ROWS}. Add rows; for latency, "
             "`forerun calibrate` needs only ten."

@@ -56,7 +56,7 @@ def pin_task(folder: Path, progress: Progress) -> Task:
     chosen["train"] = {
         k: each for k, each in chosen["train"].items() if graphs[k] not in tested and k not in chosen["adapt"]
     }
-    if not chosen["train"] or len({group_of(spec, each.row) for each in chosen["test"].values()}) < 2:
+    if (spec.train and not chosen["train"]) or len({group_of(spec, each.row) for each in chosen["test"].values()}) < 2:
         raise ForerunError(f"{spec.name} needs training rows, and two test groups. Change test_groups or test_share.")
     adapted, scored = ({(each.part, each.row.device) for each in chosen[role].values()} for role in ("adapt", "test"))
     if adapted and adapted != scored:

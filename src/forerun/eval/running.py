@@ -57,9 +57,11 @@ def run_family(task: Task, family_or_recipe: str, progress: Progress) -> Ran:
     is_recipe = family_or_recipe.endswith(".toml") or (content("train") / f"{family_or_recipe}.toml").is_file()
     recipe = replace(
         read_recipe(family_or_recipe) if is_recipe else Recipe(family_or_recipe, family_or_recipe),
-        **dict.fromkeys(("leave_out", "devices", "runs", "runtimes"), ()),  # type: ignore[arg-type]
+        **dict.fromkeys(("leave_out", "devices", "runs", "runtimes", "test_groups"), ()),  # type: ignore[arg-type]
         datasets=task.spec.datasets,
         costs=task.spec.costs,
+        kernel_rows={},
+        other_hosts=False,
         test_share=0,
         devices_left_out=0,
         split="grouped",

@@ -76,6 +76,8 @@ class Case:
             raise ForerunError("The model runs no operator on these inputs. Check that forward uses them.")
 
     def _scheduled(self) -> tuple[Schedule, KernelTable]:
+        if self.graph.generation:
+            raise ForerunError("A generation is many steps, and this takes one. Leave out --mode generate.")
         if (key := (self.settings.runtime, self.device.kind)) not in self._kernels:
             launches = schedule(self.graph, *key)
             self._kernels[key] = launches, tabulate(launches, self.device.kind)

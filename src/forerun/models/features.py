@@ -40,6 +40,7 @@ QUANTITIES = (
 _LOOPS_OVER_PLANES = ("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
 _TILE = 64
 _SPLIT_K = 1024  # libraries split a longer reduction when the result has few tiles
+_SPLIT_KEYS = 256  # and attention shares out the keys when it has few queries
 _ELEMENTS_PER_BLOCK = 1024
 
 
@@ -102,6 +103,8 @@ def _quantities(kernel: Kernel, features: dict[str, float], device_kind: str) ->
         tiles = math.ceil(m / _TILE) * repeats
         if work.family != "attention":
             tiles *= math.ceil(n / _TILE) * math.ceil(k / _SPLIT_K)
+        elif m <= _TILE:
+            tiles *= math.ceil(n / _SPLIT_KEYS)
         if work.family == "recurrent":
             tiles //= repeats
     # Passes over memory that the operator's own inputs and outputs do not show.

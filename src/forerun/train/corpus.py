@@ -116,7 +116,7 @@ def corpus_of(rows: Rows, costs: tuple[str, ...], progress: Progress) -> Corpus:
     digest = hashlib.sha256(json.dumps([costs, library_versions(), _code_digest()]).encode())
     for dataset, found in rows.items():
         for row in found:
-            labels = [row.costs.get(cost) for cost in costs]
+            labels = sorted(row.costs.items())
             digest.update(repr((row.sample_id, row.graph_hash, row.group, row.machine, labels)).encode())
         digest.update(repr([dataset.device_of(row) for row in {row.device: row for row in found}.values()]).encode())
     folder = home() / "cache" / "corpora" / digest.hexdigest()[:20]

@@ -1,7 +1,7 @@
 """A recipe's rows, and their graphs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
@@ -15,6 +15,8 @@ from forerun.data.measurement import Measurement
 from forerun.devices import Device
 from forerun.errors import ForerunError, one_of
 from forerun.models.case import Case
+from forerun.models.costs import LATENCY
+from forerun.models.generation import DECODE_STEP, PREFILL, decode_case, prefill_case
 from forerun.train.recipe import Recipe
 from forerun.train.splits import lot_of
 from forerun.workloads.cache import graph_for
@@ -27,7 +29,7 @@ _Example = TypeVar("_Example")
 _GRAPHS_PER_JOB = 50
 _JOBS_WORTH_WORKERS = 8
 # Their names rebuild them. Any other name could make training run a stranger's file.
-_NEED_NO_GRAPH = ("kernel:", "nas:", "chain:tiny", "circuit:")
+_NEED_NO_GRAPH = ("kernel:", "nas:", "chain:tiny", "chain:gpt", "circuit:")
 
 
 @lru_cache(maxsize=2**16)
@@ -41,7 +43,7 @@ def rows_of(recipe: Recipe) -> Rows:
     def teaches(row: Measurement) -> bool:
         return (
             row.is_usable
-            and not row.costs.keys().isdisjoint(recipe.costs)
+            and any(cost in recipe.costs for cost in costs_taught(row))
             # A Triton kernel's graph is that of the library's product, which runs at another speed.
             and not row.model.startswith("kernel:triton")
             and matches(row.settings.runtime, recipe.runtimes or ("*",))
@@ -55,7 +57,7 @@ def rows_of(recipe: Recipe) -> Rows:
 
     datasets = map(Dataset.find, recipe.datasets)
     found = {dataset: sorted(teaching(dataset), key=lambda row: row.sample_id) for dataset in datasets}
-    if missing := [c for c in recipe.costs if not any(c in row.costs for rows in found.values() for row in rows)]:
+    if missing := [c for c in recipe.costs if not any(c in costs_taught(row) for row in each_row(found))]:
         among = " among the recipe's devices and runs" * bool(recipe.devices or recipe.runs)
         raise ForerunError(
             f"No usable row of {', '.join(recipe.datasets)} has {one_of(missing)}{among}. Change the recipe."
@@ -96,7 +98,17 @@ def each_row(rows: Rows) -> Iterator[Measurement]:
 
 
 def steps_of(row: Measurement, case: Case) -> list[tuple[Measurement, Case]]:
-    return [(row, case)]
+    """The single steps that a row times. A generation's total is no step's, so only its two phases teach."""
+    if case.graph.generation is None:
+        return [(row, case)]
+    phases = ((PREFILL, prefill_case), (DECODE_STEP, decode_case))
+    return [(replace(row, costs={LATENCY: row.costs[cost]}), step(case)) for cost, step in phases if cost in row.costs]
+
+
+def costs_taught(row: Measurement) -> Collection[str]:
+    if row.settings.mode != "generate":
+        return row.costs.keys()
+    return (LATENCY,) * (PREFILL in row.costs or DECODE_STEP in row.costs)
 
 
 def map_cases(make: Callable[[Measurement, Case], _Example], rows: Rows, progress: Progress) -> Iterator[_Example]:

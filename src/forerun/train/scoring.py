@@ -14,7 +14,7 @@ from forerun.models.costs import MEMORY_COSTS, floor_of
 from forerun.models.ensemble import Ensemble
 from forerun.models.predictor import Cost, Predictor
 from forerun.train.corpus import Corpus
-from forerun.train.examples import Rows, map_cases
+from forerun.train.examples import Rows, map_cases, steps_of
 from forerun.train.fitters import BASELINES, family_named
 from forerun.train.summed import Job, encoding_of, ensemble, is_worth_workers, run_job
 
@@ -50,6 +50,12 @@ def _baseline(corpus: Corpus, family: str) -> tuple[str, Ensemble]:
 
 
 def _answers(predictor: Predictor, baselines: Mapping[str, Ensemble], row: Measurement, case: Case) -> list[Scored]:
+    return [each for step in steps_of(row, case) for each in _step_answers(predictor, baselines, *step)]
+
+
+def _step_answers(
+    predictor: Predictor, baselines: Mapping[str, Ensemble], row: Measurement, case: Case
+) -> list[Scored]:
     costs, card = predictor.estimate(case).costs, predictor.card
     problem = case.problem(card.as_trained(case.device), with_memory=not set(predictor.costs).isdisjoint(MEMORY_COSTS))
     others = {name: baseline.corrected(problem, card.has_seen(case.device)) for name, baseline in baselines.items()}
