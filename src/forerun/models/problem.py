@@ -88,7 +88,8 @@ class Problem:
         clock_mhz: int | None = None,
     ) -> "Problem":
         running = device.at_clock(clock_mhz)
-        terms_s = prior.roofline_s(table, running, step.precision)
+        is_looped = schedule.runtime == "serving" and mode_of(step, len(schedule.waits), device) == KERNEL
+        terms_s = prior.roofline_s(table, running, step.precision, is_looped)
         of_device = prior.device_features(table, running, step.precision, schedule.runtime, terms_s)
         return cls(
             table.family,

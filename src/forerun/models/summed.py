@@ -22,7 +22,7 @@ from forerun.models.fpga.estimate import design_estimate
 from forerun.models.latency import Clock, unfamiliar_share
 from forerun.models.pooling import pooled
 from forerun.models.predictor import Cost, Estimate, Timing
-from forerun.models.problem import Problem
+from forerun.models.problem import KERNEL, Problem
 from forerun.models.uncertainty import beyond_range, standing_of
 
 _MOST_PEERS = 8
@@ -127,14 +127,15 @@ class SummedPredictor:
         """As `estimate` gives them, with the work that the cases share done once."""
         by_regime, costs = defaultdict(list), dict[int, Cost]()
         for place, case in enumerate(cases):
-            by_regime[case.regime].append(place)
+            by_regime[case.regime, case.settings.clock_mhz].append(place)
         for places in by_regime.values():
             alike, clock = [cases[place] for place in places], None
             calibration = self.calibration_for(alike[0].device, alike[0].stack)
             device = calibration.device if calibration else self.card.as_trained(alike[0].device)
             peers = calibration.peers if calibration else None
             steps: Iterable[Adjustable] = (self._adjustable(c, self.corrected(c, device), peers) for c in alike)
-            if sees_kernels_alone(self.card.family) and self.ensemble.encoding.costs == (LATENCY,) and peers is None:
+            is_poolable = sees_kernels_alone(self.card.family) and alike[0].regime[2] != KERNEL
+            if is_poolable and self.ensemble.encoding.costs == (LATENCY,) and peers is None:
                 steps = pooled(self.ensemble, alike, device, self.card.has_seen(device))
             for place, case, step in zip(places, alike, steps, strict=True):
                 clock = clock or self._clock(calibration, step.problem)
