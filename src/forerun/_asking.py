@@ -137,6 +137,7 @@ class Asker:
             throughput={name: 1e3 * amount / costs[LATENCY].value for name, amount in amounts.items() if amount},
             time_shares=timing.time_shares if timing else {},
             layers=timing.layers if timing else (),
+            host_bound_until_batch=timing.host_bound_until_batch if timing else None,
             fits=memory.verdict and memory.verdict != "does not fit",
             verdict=memory.verdict,
             memory=memory.memory,

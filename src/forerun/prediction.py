@@ -47,6 +47,7 @@ class Prediction:
     verdict: Verdict | None = None
     memory: MemoryUse | None = None  # on GPUs
     price_per_hour: float | None = None  # of one device, in any currency
+    host_bound_until_batch: int | None = None  # roughly; None unless the GPU waits for the host at this batch
     _drawing: Drawing | None = field(default=None, compare=False)
 
     @property
@@ -77,6 +78,7 @@ class Prediction:
             "throughput": dict(self.throughput),
             "price": self._price_record(),
             "bound": self.bound,
+            "host_bound_until_batch": self.host_bound_until_batch,
             "time_shares": dict(self.time_shares),
             "layers": [asdict(layer) for layer in self.layers[:_LAYERS_IN_JSON]],
             "fits": self.fits,
@@ -131,7 +133,7 @@ class Prediction:
         return f"{self.workload.name} on {place}: {step}, batch {settings['batch']}{length}, {settings['precision']}"
 
     def _facts(self) -> list[list[str]]:
-        workload = self.workload
+        workload, batch = self.workload, self.host_bound_until_batch
         rates = (f"{significant(rate)} {name.replace('_per_', '/')}" for name, rate in self.throughput.items())
         counts = ("", "M", "B", "T")
         parameters, trainable = (
@@ -150,6 +152,7 @@ class Prediction:
             ["Parameters", parameters],
             ["FLOPs", f"{scaled(workload.flops, ('', 'k', 'M', 'G', 'T', 'P'))} a step"],
             ["Bound by", shares and f"{_LIMIT_NAMES[self.bound]}  ({shares})"],
+            ["", f"the GPU waits for the host until about batch {batch:,}" if batch else ""],
             *self._utilisation_facts(),
         ]
         return [fact for fact in facts if fact[1]]

@@ -71,7 +71,9 @@ def estimate_of(predictor: Predictor, case: Case) -> Estimate:
     said = {"Prefill": prefill.estimate.warnings, "Decode": longest.estimate.warnings}
     shared = [warning for warning in said["Prefill"] if warning in said["Decode"]]
     own = [f"{phase}: {each[0].lower()}{each[1:]}" for phase in said for each in said[phase] if each not in shared]
-    return Estimate(costs, prefill.estimate.assumptions, (*shared, *own, *doubts), _timing(stretches))
+    return Estimate(
+        costs, prefill.estimate.assumptions, (*shared, *own, *doubts), _timing(stretches, longest.estimate.timing)
+    )
 
 
 def steps_of(case: Case) -> list[tuple[int, Case]]:
@@ -156,8 +158,8 @@ def _with_doubts(costs: dict[str, Cost], generation: Generation, precision: str)
     return {name: widened(name, cost) for name, cost in costs.items()}, list(doubts)
 
 
-def _timing(stretches: Sequence[_Stretch]) -> Timing | None:
-    """Its kernels' times are those of the prefill."""
+def _timing(stretches: Sequence[_Stretch], longest: Timing | None) -> Timing | None:
+    """Its kernels' times are those of the prefill, and its crossover is that of the `longest` stretch."""
     by_limit: defaultdict[str, float] = defaultdict(float)
     by_layer: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for steps, estimate in stretches:
@@ -174,6 +176,7 @@ def _timing(stretches: Sequence[_Stretch]) -> Timing | None:
     )
     return first and replace(
         first,
+        host_bound_until_batch=longest.host_bound_until_batch if longest else None,
         time_shares={limit: time_ms / total_ms for limit, time_ms in by_limit.items()},
         layers=tuple(sorted(layers, key=lambda layer: -layer.latency_ms)),
     )

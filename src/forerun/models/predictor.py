@@ -39,6 +39,7 @@ class Timing:
     time_shares: Mapping[str, float]  # "compute", "memory" and "launches"; they add up to 1
     layers: tuple[LayerCost, ...]  # costliest first; they add up to the latency
     kernel_s: NDArray[np.float64]  # for each of the case's distinct kernels
+    host_bound_until_batch: int | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from forerun.models.card import Card
 from forerun.models.case import Case
 from forerun.models.correctors import reads_edges, sees_kernels_alone
 from forerun.models.costs import LATENCY, MEMORY_COSTS, floor_of, within_limits
+from forerun.models.crossover import host_bound_until
 from forerun.models.ensemble import Corrected, Ensemble
 from forerun.models.fpga.estimate import design_estimate
 from forerun.models.latency import Clock, unfamiliar_share
@@ -102,7 +103,8 @@ class SummedPredictor:
                     f"between GPUs, at {_SLOW_LINK_GB_S} GB/s."
                 )
             layers = breakdown.by_layer(case.graph, launches, problem, times, path)
-            timing = Timing(breakdown.by_limit(problem, times, path), layers, times.total_s)
+            crossover = host_bound_until(case, problem, times) if case.device.has_data_sheet else None
+            timing = Timing(breakdown.by_limit(problem, times, path), layers, times.total_s, crossover)
             energy = self._energy(case, costs[LATENCY])
         for name in corrected.others:
             if not (case.device.has_data_sheet or self.card.about(name).has_seen(case.device)):
