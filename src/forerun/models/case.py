@@ -26,10 +26,11 @@ class Case:
     settings: Settings  # with the stack filled in
     # By runtime and kind of device.
     _kernels: dict[tuple[str, str], tuple[Schedule, KernelTable]] = field(default_factory=dict, repr=False)
+    steps: list[tuple[int, "Case"]] = field(default_factory=list, repr=False)  # kept by `generation.steps_of`
 
     def moved(self, device: Device, settings: Settings) -> "Case":
         """The same graph elsewhere. Its kernels are not worked out again."""
-        return Case(self.graph, device, settings, self._kernels)
+        return Case(self.graph, device, settings, self._kernels, self.steps)
 
     @property
     def stack(self) -> str:

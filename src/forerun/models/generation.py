@@ -18,7 +18,6 @@ from forerun.workloads.graph import Graph
 
 PREFILL, DECODE_STEP = "prefill_ms", "decode_step_ms"
 _ENERGY, _POWER = "energy_j", "power_w"
-_STEPS = "generation_steps"
 _EVEN_STRETCHES = 8  # and as many remainders of a length, which change how well a kernel's tiles fit
 _MOST_DEPARTURES = 12  # steps at which requests finish, each of which starts a stretch
 _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical")
@@ -80,10 +79,10 @@ def steps_of(case: Case) -> list[tuple[int, Case]]:
     """Ordinary steps that stand for any case, each with how often it runs."""
     if (generation := case.graph.generation) is None:
         return [(1, case)]
-    if _STEPS not in vars(case):  # kept as the case keeps its own cached properties
+    if not case.steps:
         graphs = Steps(case.graph)
-        vars(case)[_STEPS] = [(steps, _step_case(case, graphs[at])) for at, steps in _stretches(generation)]
-    return list(vars(case)[_STEPS])
+        case.steps.extend([(count, _step_case(case, graphs[at])) for at, count in _stretches(generation)])
+    return [(count, step.moved(case.device, _step_case(case, step.graph).settings)) for count, step in case.steps]
 
 
 def flops_of(case: Case) -> int:
