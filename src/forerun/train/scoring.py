@@ -14,7 +14,7 @@ from forerun.models.costs import MEMORY_COSTS, floor_of
 from forerun.models.ensemble import Ensemble
 from forerun.models.predictor import Cost, Predictor
 from forerun.train.corpus import Corpus
-from forerun.train.examples import Rows, map_cases, steps_of
+from forerun.train.examples import Rows, map_cases, only, steps_of
 from forerun.train.fitters import BASELINES, family_named
 from forerun.train.summed import Job, encoding_of, ensemble, is_worth_workers, run_job
 
@@ -35,6 +35,10 @@ class Scored(NamedTuple):
 
 
 def score(predictor: Predictor, corpus: Corpus, rows: Rows, progress: Progress) -> list[Scored]:
+    """Where whole models are tested, single kernels are not: they would outnumber them."""
+    models = only(rows, lambda row: not row.group.startswith("kernel:"))
+    if any(models.values()) and not corpus.is_kernel.all():
+        corpus, rows = corpus.only(~corpus.is_kernel), models
     baselines: dict[str, Ensemble] = {}
     for found in map_in_workers(partial(_baseline, corpus), BASELINES[::-1], is_worth_workers(corpus)):
         baselines = dict([found]) | baselines

@@ -17,7 +17,7 @@ from forerun.train.kernel_rows import pools_of
 
 _Floats = NDArray[np.float64]
 _NEGLIGIBLE_SHARE = 2e-4  # of a step
-_DEVICE_BALANCE = 0.3
+_DEVICE_BALANCE = 0.2
 SAMPLES_KEPT = 4096
 
 
