@@ -167,13 +167,14 @@ class BuiltinSource(TorchSource):
         given = {key: int(v) if v.isdecimal() and len(v) <= 12 else v for key, v in pairs}
         self._kind, spelled = _spelled_out(match[1], given)
         self._parameters = checked(self._kind, spelled)
+        self.is_served = self._kind in engine_kernels.KINDS
         self.needs_stored_graph = not self._kind.startswith(("kernel:", "chain:tiny"))
         name, self._is_searched = name_of(self._kind, spelled), self._kind.startswith("nas:")
         # The others are not cached: capturing one is as quick as reading it.
         super().__init__(name, name if self._is_searched else None, examples)
 
     def capture(self, settings: Settings, target: Target) -> Graph:
-        if self._kind in engine_kernels.KINDS and target.kind == "gpu":
+        if self.is_served and target.kind == "gpu":
             return engine_kernels.graph_of(self._kind, self._parameters, settings)
         return super().capture(settings, target)
 
@@ -200,7 +201,7 @@ class BuiltinSource(TorchSource):
         from forerun.workloads.pytorch.subject import Inputs, Subject, shaped_inputs
 
         source, _, name = self._kind.partition(":")
-        if self._kind in engine_kernels.KINDS:
+        if self.is_served:
             raise ForerunError(f"{self._kind} is a serving engine's: it can be predicted on a GPU, and not run.")
         if source == "kernel":
             return kernels.subject_of(name, self._parameters)
