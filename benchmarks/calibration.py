@@ -48,7 +48,7 @@ def folder_without(device):
 
 def train_base(device):
     """As the shipped predictor, but smaller."""
-    recipe = replace(read_recipe("mlp"), members=MEMBERS, devices_left_out=0)
+    recipe = replace(read_recipe("mlp"), datasets=("timm", "epyc-cpu"), members=MEMBERS, devices_left_out=0)
     rows = only(rows_of_recipe(recipe), lambda row: bool(row.machine) or row.run in HEADLINE_RUNS)
     corpus = corpus_of(
         only(rows, lambda row: row.device != device and row.group not in TEST_GROUPS), recipe.costs, silent

@@ -9,7 +9,6 @@ its own: 25 rounds of trees, or 500 steps of a network.
 import os
 import resource
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,8 +45,9 @@ def fit(recipe, corpus):
 
 
 def costed(function, *arguments):
-    start_s, result = time.perf_counter(), function(*arguments)
-    return result, time.perf_counter() - start_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """Processor time, workers included, and this process's peak memory."""
+    start_s, result = sum(os.times()[:4]), function(*arguments)
+    return result, sum(os.times()[:4]) - start_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def alone(function, *arguments):
@@ -66,7 +66,7 @@ def main():
             for family, brief in BRIEF.items():
                 usual = replace(recipe, family=family, options=None)
                 _, *found[family, copies] = alone(fit, replace(usual, options=replace(usual.options, **brief)), corpus)
-    lines = [["", "Seconds", "x10", "Ratio", "Peak GiB", "x10", "Ratio"]]
+    lines = [["", "CPU seconds", "x10", "Ratio", "Peak GiB", "x10", "Ratio"]]
     for name in ("reading", *BRIEF):
         pairs = zip(found[name, 1], found[name, 10], strict=True)
         lines.append([name, *(f"{figure:.2f}" for one, ten in pairs for figure in (one, ten, ten / one))])

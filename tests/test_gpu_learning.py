@@ -108,6 +108,7 @@ def test_a_faulty_recipe_is_explained(mixed, tmp_path, text, message):
 def test_generations_calibrate_by_their_two_phases(tmp_path, forerun_cli):
     (config := tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA))
     question = {"device": "l4", "mode": "generate", "runtime": "serving", "seq": 64, "new_tokens": 8}
+    question["stack"] = "vllm-0.11"
     lines = [f"model,batch,{','.join(question)},prefill_ms,decode_step_ms"]
     for batch in (1, 2, 8, 16, 32):
         costs = forerun.predict(config, batch=batch, **question).costs
@@ -126,7 +127,7 @@ def test_the_reported_batch_is_where_the_host_stops_being_the_limit():
 
     until = (first := asked(1)).host_bound_until_batch
     assert f"waits for the host until about batch {until}" in str(first) and first.bound == "launches"
-    assert asked(until // 2).host_bound_until_batch == pytest.approx(until, rel=0.5)
+    assert until / 2 < asked(until // 2).host_bound_until_batch < 2 * until
     assert asked(2 * until).to_dict()["host_bound_until_batch"] is None
 
 

@@ -71,7 +71,7 @@ def calibrate(base: SummedPredictor, rows: Sequence[Timed]) -> tuple[SummedPredi
     reach = math.exp(min(widening * NOISE_IN_INTERVAL * posterior.noise, math.log(_WIDEST_FACTOR)))
     mape_percent = round(100 * float(np.abs(after_s / measured_s - 1).mean()), 2)
     errors = Errors(len(rows), mape_percent, round(1 / reach, 4), round(reach, 4))
-    runs = {(s.problem.stack, s.problem.step.mode, s.problem.runtime, s.problem.step.precision) for s in steps}
+    runs = {(s.problem.stack, s.problem.mode, s.problem.runtime, s.problem.step.precision) for s in steps}
     labels = json.dumps(sorted((row.case.graph.content_hash, row.latency_ms) for row in rows))
     calibration = Calibration(
         device=device,

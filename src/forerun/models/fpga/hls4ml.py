@@ -46,7 +46,8 @@ def likely_failures(blocks: Sequence[Summary]) -> Iterator[str]:
     if large := [block for block in blocks if _is_unrolled(block) and _weights(block) > MOST_UNROLLED]:
         yield (
             f"Synthesis is likely to fail: {large[0].name} unrolls {_weights(large[0]):,} weights, and in the public "
-            f"data every such layer of over {MOST_UNROLLED:,} failed. Use --strategy resource, with a larger --reuse."
+            f"data every such layer of over {MOST_UNROLLED:,} failed. Vivado HLS refuses them, and Vitis may finish. "
+            "Use --strategy resource, with a larger --reuse."
         )
     maps = [block for block in blocks if block.io == "parallel" and block.sources[0] != INPUT]
     if wide := [block for block in maps if block.before.size > MOST_UNROLLED]:

@@ -22,6 +22,7 @@ from forerun.workloads.graph import SUFFIX
 
 __all__ = ["Source", "source_of"]
 
+_HLS4ML_CONFIG = "hls4ml_config.yml"  # in a project's folder
 _FORMS = (
     "timm:NAME, torchvision:NAME, hf:REPO, a Hugging Face config.json or its folder, "
     "an .onnx, .keras or .h5 file, Keras JSON, an hls4ml .yml configuration, or FILE.py:CALLABLE"
@@ -55,6 +56,8 @@ def source_of(model: Any, examples: Any = None) -> Source:
         return SavedGraphSource(Path(spec).expanduser())
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path raises on an unknown user)
     suffix, is_folder = path.suffix.lower(), bool(spec) and os.path.isdir(path)  # noqa: PTH112 (and on over-long names)
+    if is_folder and (path / _HLS4ML_CONFIG).is_file():
+        return source_of(path / _HLS4ML_CONFIG, examples)
     if is_folder or suffix == ".json":
         if is_keras_json(path / "config.json" if is_folder else path):
             return source_of_files(spec, path, examples)
