@@ -104,12 +104,18 @@ def _validation(card: "Card", costs: tuple[str, ...]) -> list[str]:
     for cost in (costs[0], *card.other_costs):
         about = card.about(cost)
         named = [([r.device, r.stack, r.mode, r.runtime, r.precision], r.errors, r.own_rows) for r in about.regimes]
-        named += [([f"a new {kind.upper()}", *[""] * 4], found, None) for kind, found in about.unseen_device.items()]
+        named += [(_new_device(*key.split()), found, None) for key, found in about.unseen_device.items()]
         for names, errors, own_rows in named:
             count = errors.rows if own_rows is None else own_rows
             mape = f"{errors.mape_percent:.1f}%" if count else ""
             rows.append([cost, *names, f"{count:,}", mape, f"x{errors.low:.2f} to x{errors.high:.2f}"])
     return ["Errors on the validation folds, which set the intervals", *aligned(rows, (6, 7), "  ")]
+
+
+def _new_device(kind: str, *run: str) -> list[str]:
+    """A mode, where there is one, comes before a runtime and a precision."""
+    mode, rest = (run[0], run[1:]) if len(run) % 2 else ("", run)
+    return [f"a new {kind.upper()}", "", mode, *(rest or ("", ""))]
 
 
 def _test(card: "Card", out: Path) -> list[str]:

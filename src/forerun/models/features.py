@@ -41,6 +41,7 @@ _LOOPS_OVER_PLANES = ("upsample_linear1d", "upsample_bilinear2d", "upsample_bicu
 _TILE = 64
 _SPLIT_K = 1024  # libraries split a longer reduction when the result has few tiles
 _SPLIT_KEYS = 256  # and attention shares out the keys when it has few queries
+_STREAMED_BYTES = 8  # an engine loads weights in bulk: so many cost the issue of one element, whatever their type
 _ELEMENTS_PER_BLOCK = 1024
 
 
@@ -107,6 +108,8 @@ def _quantities(kernel: Kernel, features: dict[str, float], device_kind: str) ->
             tiles *= math.ceil(n / _SPLIT_KEYS)
         if work.family == "recurrent":
             tiles //= repeats
+    if kernel.call.kind == "_engine_mm":
+        elements -= _weight_bytes(kernel) * (1 / main.element_bytes - 1 / _STREAMED_BYTES)
     # Passes over memory that the operator's own inputs and outputs do not show.
     hidden_bytes = 0.0
     on_tensor_cores = device_kind == "gpu" and main.dtype in _HALF_TYPES

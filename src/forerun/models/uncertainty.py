@@ -83,9 +83,10 @@ class Standing:
         return Spread(math.exp(-low), math.exp(high), tuple(reasons))
 
 
-def unseen_key(kind: str, mode: str) -> str:
-    """In `Card.unseen_device`."""
-    return f"{kind} {KERNEL}" if mode == KERNEL else kind
+def unseen_keys(kind: str, mode: str, runtime: str, precision: str) -> tuple[str, str]:
+    """In `Card.unseen_device`: the exact one, which it has only with enough rows, and the general one."""
+    general = f"{kind} {KERNEL}" if mode == KERNEL else kind
+    return f"{general} {runtime} {'16-bit' if '16' in precision else precision}", general
 
 
 def standing_of(card: Card, problem: Problem) -> Standing:
@@ -99,10 +100,14 @@ def standing_of(card: Card, problem: Problem) -> Standing:
     nearest = min(alike or of_kind, key=lambda regime: _mismatch(regime, problem))
     what = f"{problem.runtime} {_MODE_NAMES[mode]}"
 
+    keys = unseen_keys(device.kind, mode, problem.runtime, step.precision)
+    left_out = next((card.unseen_device[key] for key in keys if key in card.unseen_device), None)
+
     gaps: dict[str, float] = {}
     if not seen:
+        width = math.hypot(_NEVER_MEASURED * (left_out is None), _PER_DOUBLING_OF_BALANCE * _doublings(card, device))
         figures = " with these figures" * (device.name in card.devices)
-        gaps[f"{device.name}{figures} is not in the training data"] = _unseen_device_width(card, device, mode)
+        gaps[f"{device.name}{figures} is not in the training data"] = width
     elif stack not in {stack_term(regime.stack) for regime in on_device}:
         gaps[f"{problem.stack} was not measured on {device.name}"] = _OTHER_STACK
     elif nearest in on_device and nearest in alike and stack_term(nearest.stack) != stack:
@@ -121,10 +126,12 @@ def standing_of(card: Card, problem: Problem) -> Standing:
         both_half = "16" in step.precision and "16" in nearest.precision
         reason = f"the measurements are {nearest.precision}, not {step.precision}"
         gaps[reason] = _OTHER_HALF_PRECISION if both_half else _OTHER_PRECISION
-    errors = nearest.errors
-    if not seen and (left_out := card.unseen_device.get(unseen_key(device.kind, mode))):
-        errors = left_out if left_out.high / left_out.low > errors.high / errors.low else errors
-    return Standing(errors, gaps)
+    is_judged = left_out is not None and (keys[0] in card.unseen_device or _width(left_out) > _width(nearest.errors))
+    return Standing(left_out if is_judged and not seen else nearest.errors, gaps)
+
+
+def _width(errors: Errors) -> float:
+    return errors.high / errors.low
 
 
 def beyond_range(card: Card, sizes: Mapping[str, float]) -> Spread:
@@ -147,13 +154,10 @@ def _mismatch(regime: Regime, problem: Problem) -> tuple[object, ...]:
     return (is_unlike, *differs, stack_term(regime.stack) != stack_term(problem.stack), newest_first)
 
 
-def _unseen_device_width(card: Card, device: Device, mode: str) -> float:
-    """Beyond the errors on devices left out: more, the further this one's balance lies from all of them."""
-    doublings = min(
-        math.dist(_balance(device), _balance(seen)) for seen in card.devices.values() if seen.kind == device.kind
-    )
-    is_untried = unseen_key(device.kind, mode) not in card.unseen_device
-    return math.hypot(_NEVER_MEASURED * is_untried, _PER_DOUBLING_OF_BALANCE * doublings)
+def _doublings(card: Card, device: Device) -> float:
+    """How far its balance lies from that of every device seen."""
+    alike = (seen for seen in card.devices.values() if seen.kind == device.kind)
+    return min(math.dist(_balance(device), _balance(seen)) for seen in alike)
 
 
 def _balance(device: Device) -> list[float]:

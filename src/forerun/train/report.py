@@ -19,12 +19,12 @@ from forerun.workloads.cache import library_versions
 _ENDS = ((1 - COVERAGE) / 2, (1 + COVERAGE) / 2)
 _ROWS_FOR_QUANTILES = 19  # a new row falls above the largest of n with a chance of 1 in n + 1
 _WIDEST_LOG = 9
-_ROWS_FOR_OWN_INTERVAL = 40
+ROWS_FOR_OWN_INTERVAL = 40
 
 
 def regime_errors(regime: tuple[str, ...], ratios: Mapping[tuple[str, ...], list[float]]) -> Errors:
     """A regime's key is as in `Regime`. With few rows of its own, it borrows from the nearest that have enough."""
-    if len(own := ratios.get(regime, [])) >= _ROWS_FOR_OWN_INTERVAL:
+    if len(own := ratios.get(regime, [])) >= ROWS_FOR_OWN_INTERVAL:
         return errors_of(own)
     of_size = [key for key in ratios if (key[2] == KERNEL) == (regime[2] == KERNEL)] or list(ratios)
     of_device = [key for key in of_size if key[0] == regime[0]]
@@ -34,7 +34,7 @@ def regime_errors(regime: tuple[str, ...], ratios: Mapping[tuple[str, ...], list
         of_device,
     )
     lenders = next(
-        (keys for keys in nearest_first if sum(len(ratios[key]) for key in keys) >= _ROWS_FOR_OWN_INTERVAL), of_size
+        (keys for keys in nearest_first if sum(len(ratios[key]) for key in keys) >= ROWS_FOR_OWN_INTERVAL), of_size
     )
     borrowed = errors_of([ratio for key in lenders for ratio in ratios[key]])
     if not own:

@@ -29,13 +29,13 @@ from forerun.models.inputs import Encoding
 from forerun.models.members import fitted_of, member_arrays, member_of
 from forerun.models.network import stack_term
 from forerun.models.summed import SummedPredictor
-from forerun.models.uncertainty import unseen_key
+from forerun.models.uncertainty import unseen_keys
 from forerun.train.checkpoint import Checkpoint, checkpoint_folder, under_prefix, with_prefix
 from forerun.train.corpus import Corpus
 from forerun.train.fitters import family_named, fitter_of
 from forerun.train.kernel_rows import pools_of
 from forerun.train.recipe import Recipe
-from forerun.train.report import errors_of, regime_errors
+from forerun.train.report import ROWS_FOR_OWN_INTERVAL, errors_of, regime_errors
 from forerun.train.scaling import exact_costs, fit_scales
 from forerun.train.splits import Split
 from forerun.train.task import Samples, Task, thinned
@@ -191,7 +191,7 @@ def is_worth_workers(corpus: Corpus) -> bool:
 
 def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int) -> Validation:
     by_regime: dict[tuple[str, ...], list[float]] = defaultdict(list)
-    by_kind: dict[str, list[float]] = defaultdict(list)
+    by_kind, by_run = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     # Designs that have no DSP block, and were known to have none, would make the others' interval too narrow.
     is_moot = np.maximum(corpus.measured[:, column], corpus.prior[:, column]) == floor_of(corpus.costs[column])
     is_moot &= not all(is_moot[fitted.rows].all() for _, fitted in done)
@@ -200,7 +200,9 @@ def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int)
         for row, ratio in zip(fitted.rows[telling].tolist(), fitted.ratios[telling, column].tolist(), strict=True):
             regime = corpus.regimes[corpus.regime_of[row]]
             if np.isfinite(ratio) and job.devices:
-                by_kind[unseen_key(corpus.devices[regime[0]].kind, regime[2])].append(ratio)
+                exact, general = unseen_keys(corpus.devices[regime[0]].kind, *regime[2:])
+                by_kind[general].append(ratio)
+                by_run[exact].append(ratio)
             elif np.isfinite(ratio):
                 by_regime[regime].append(ratio)
     if not by_regime:
@@ -211,6 +213,7 @@ def _validation(corpus: Corpus, done: Sequence[tuple[Job, Fitted]], column: int)
     measured = {corpus.regimes[place] for place in corpus.regime_of[np.isfinite(corpus.measured[:, column])].tolist()}
     keys: list[tuple[str, str, str, str, str]] = sorted(measured)
     regimes = tuple(Regime(*key, regime_errors(key, by_regime), len(by_regime.get(key, ()))) for key in keys)
+    by_kind |= {key: ratios for key, ratios in by_run.items() if len(ratios) >= ROWS_FOR_OWN_INTERVAL}
     return Validation(regimes, {kind: errors_of(ratios) for kind, ratios in sorted(by_kind.items())})
 
 
