@@ -82,5 +82,7 @@ def test_the_task_gives_pipeweave_its_own_score_and_scores_forerun(forerun_cli, 
     assert (scores.overall.rows, round(scores.headline, 1)) == (40, 8.7)
     assert [found["mape_percent"] for found in scores.metrics.values()] == pytest.approx([8.7, 8.9, 13.4], abs=0.05)
     # With a toy in place of each model, so this shows that the task runs, and nothing of Forerun's accuracy.
-    ran = forerun_cli("eval", "run", "llm-generation", "--predictor", "mlp", "--json").json
+    run = ("eval", "run", "llm-generation", "--json", "--predictor")
+    assert "trained on 40 of the 40 test rows" in forerun_cli(*run, "mlp").error
+    ran = forerun_cli(*run, Path(__file__).parent / "formats" / "v3" / "mlp").json
     assert ran["rows"] == 40 and list(ran["metrics"]) == ["latency_ms", "prefill_ms", "decode_step_ms"]

@@ -77,7 +77,7 @@ def test_large_kernels_run_near_the_data_sheets_limits_and_not_beyond(device):
     assert 0.95 < stream.costs["latency_ms"].value / fastest_ms < 2
 
 
-def test_batch_one_waits_for_launches_and_says_that_no_data_backs_it(resnet18):
+def test_batch_one_waits_for_launches_and_says_that_hosts_differ(resnet18):
     one, two = (forerun.predict(resnet18, batch=batch, **MEASURED) for batch in (1, 2))
     cost = one.costs["latency_ms"]
     assert (one.bound, cost.basis) == ("launches", "extrapolated")
@@ -90,7 +90,7 @@ def test_a_device_never_seen_is_extrapolated_with_a_wider_interval(resnet18, tmp
     (tmp_path / "gpu.toml").write_text(TWIN_OF_4090)
     seen, twin, far = (
         latency(resnet18, device=device, batch=512, precision="amp-fp16")
-        for device in ("rtx4090", tmp_path / "gpu.toml", "h100-sxm")
+        for device in ("rtx4090", tmp_path / "gpu.toml", "mi300x")
     )
     assert [cost.basis for cost in (seen, twin, far)] == ["learned", "extrapolated", "extrapolated"]
     assert width(seen) < width(twin) < width(far)

@@ -84,9 +84,13 @@ def test_labels_of_test_families_change_nothing(trained, forerun_cli, tmp_path):
 
 
 def test_a_regime_with_few_rows_borrows_its_own_devices_errors_first():
-    ratios = {("steady", "infer"): [1.0] * 900, ("noisy", "infer"): [0.5, 2.0] * 20, ("noisy", "train"): [1.0]}
-    assert regime_errors(("noisy", "train"), ratios).high == 2
-    assert regime_errors(("other", "infer"), ratios).rows == 941
+    def key(device, mode):
+        return device, "torch-2.4", mode, "eager", "fp32"
+
+    ratios = {key("steady", "infer"): [1.0] * 900, key("noisy", "infer"): [0.5, 2.0] * 20, key("noisy", "train"): [1.0]}
+    ratios[key("other", "kernel")] = [0.1, 9.0] * 50  # which no whole model borrows
+    assert regime_errors(key("noisy", "train"), ratios).high == 2
+    assert regime_errors(key("other", "infer"), ratios).rows == 941
 
 
 def test_a_kind_of_device_never_seen_gets_a_wide_interval(trained):

@@ -7,7 +7,8 @@ from typing import Any
 
 from forerun.devices import Device
 
-FORMAT_VERSION = 3  # since 2, a predictor may hold calibrations; since 3, any costs, and members of unlike sizes
+# Since 2, a predictor may hold calibrations; since 3, any costs and members of unlike sizes; since 4, the second prior.
+FORMAT_VERSION = 4
 COVERAGE = 0.9  # of every interval
 _PROBES_AGREE = 1.6
 
@@ -77,6 +78,17 @@ class Card:
     def kind(self) -> str:
         """Of its first device. FPGAs never share a predictor with other kinds."""
         return self.devices[self.regimes[0].device].kind
+
+    @property
+    def has_first_prior(self) -> bool:
+        """The second came with this feature. A format cannot tell, since a calibration stores old weights anew."""
+        return "graph_replay" not in self.features
+
+    def has_run(self, device: Device, runtime: str) -> bool:
+        """What was learned of a device under a serving engine does not hold under PyTorch, or the other way round."""
+        name, is_served = self.as_trained(device).name, runtime == "serving"
+        runtimes = (regime.runtime for regime in self.regimes if regime.device == name)
+        return self.has_seen(device) and {each == "serving" for each in runtimes} != {not is_served}
 
     def about(self, cost: str) -> "Card":
         """The card as if that cost were its only one."""

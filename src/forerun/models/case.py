@@ -84,12 +84,14 @@ class Case:
             self._kernels[key] = launches, tabulate(launches, self.device.kind)
         return self._kernels[key]
 
-    def problem(self, device: Device, with_edges: bool = False, with_memory: bool = False) -> Problem:
+    def problem(
+        self, device: Device, with_edges: bool = False, with_memory: bool = False, first_prior: bool = False
+    ) -> Problem:
         """`device` is this case's, as a predictor knows it."""
         if self.is_design:
             return Problem.of_design(self.blocks, self.graph.step, device, self.stack)
         problem = Problem.of(
-            self.launches, self.kernel_table, self.graph.step, device, self.stack, self.settings.clock_mhz
+            self.launches, self.kernel_table, self.graph.step, device, self.stack, self.settings.clock_mhz, first_prior
         )
         if with_edges:
             problem = replace(problem, edges=edges_of(self.graph, self.launches))

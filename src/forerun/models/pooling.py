@@ -15,7 +15,9 @@ from forerun.models.problem import Problem
 _KERNELS_AT_ONCE = 512  # so that the networks' layers stay in the cache
 
 
-def pooled(ensemble: Ensemble, cases: Sequence[Case], device: Device, is_seen: bool) -> Iterator[Adjustable]:
+def pooled(
+    ensemble: Ensemble, cases: Sequence[Case], device: Device, is_seen: bool, first_prior: bool
+) -> Iterator[Adjustable]:
     """For cases of one regime and clock, and a family that looks at each kernel alone."""
     tables = [case.kernel_table for case in cases]
     every = KernelTable(*(np.concatenate([vars(table)[name] for table in tables]) for name in vars(tables[0])))
@@ -30,7 +32,9 @@ def pooled(ensemble: Ensemble, cases: Sequence[Case], device: Device, is_seen: b
         table, ones = KernelTable(*(column[chosen] for column in vars(every).values())), np.ones(len(chosen))
         # A second of host time for each kernel comes back as the factor on it.
         once = replace(cases[0].launches, kernel_of=np.arange(len(chosen)), host_s=ones, waits=ones == 0)
-        pool = Problem.of(once, table, cases[0].graph.step, device, cases[0].stack, cases[0].settings.clock_mhz)
+        pool = Problem.of(
+            once, table, cases[0].graph.step, device, cases[0].stack, cases[0].settings.clock_mhz, first_prior
+        )
         found = ensemble.corrected(pool, is_seen)
         problem, times = found.problem, found.times
         described = (problem.family, problem.features, problem.roofline_s, problem.flops, problem.host_s)

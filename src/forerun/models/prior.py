@@ -25,7 +25,7 @@ _BANDWIDTH_REACHED = {"gpu": 0.9, "cpu": 0.5}
 _PEAK_REACHED = {"gpu": 1.0, "cpu": 0.55}
 _ATTENTION_PEAK_REACHED = 0.8  # its softmax keeps the tensor cores waiting
 # With 128 fp32 lanes an SM needs every issue slot for its peak, and a product has loads to issue too.
-_SHARED_ISSUE_PEAK_REACHED = 0.75
+_SHARED_ISSUE_PEAK_REACHED, _FIRST_SHARED_ISSUE_PEAK_REACHED = 0.75, 0.7
 _LANES_THAT_LEAVE_ISSUE_SLOTS = 96
 _KERNEL_LATENCY_S = {"gpu": 2e-6, "cpu": 10e-6}
 _USUAL_CLOCK_MHZ = 2500  # at which a GPU takes that long
@@ -49,15 +49,20 @@ _KNEE = 8  # how sharply the power limit takes over
 _USUAL_FLOPS_PER_CLOCK = 512
 
 
-def roofline_s(table: KernelTable, device: Device, precision: str, looped: bool = False) -> NDArray[np.float64]:
-    """Seconds for each kernel (rows) under each of TERMS (columns). A `looped` kernel is replayed with no model."""
+def roofline_s(
+    table: KernelTable, device: Device, precision: str, looped: bool = False, first: bool = False
+) -> NDArray[np.float64]:
+    """Seconds for each kernel (rows) under each of TERMS (columns). A `looped` kernel is replayed with no model.
+
+    Predictors stored before format 4 correct the `first` prior, which has one power limit and one kernel latency.
+    """
     flops, traffic, weight_bytes, hidden_bytes, elements, tiles, launches, serial_steps, *_ = table.quantities.T
     units, cache_bytes = device.parallel_units, device.cache_mib * 2**20
     is_vector = table.unit == UNITS.index("vector")
     # Too few tiles leave units idle, and the last wave is half empty on average.
     busy = tiles / (tiles + units / 2)
 
-    matrix_s = np.where(is_vector, 0.0, flops / (1e12 * _tflops(device, precision)[1][table.unit])) / busy
+    matrix_s = np.where(is_vector, 0.0, flops / (1e12 * _tflops(device, precision, first)[1][table.unit])) / busy
     matrix_s /= np.where(table.family == FAMILIES.index("attention"), _ATTENTION_PEAK_REACHED, 1.0)
     issued_flops = flops / np.where(is_vector, 1, _MATRIX_FLOPS_PER_ISSUED_FLOP)
     # Each tap of a depthwise filter is also a load, and channels-first kernels work out its address too.
@@ -73,7 +78,7 @@ def roofline_s(table: KernelTable, device: Device, precision: str, looped: bool 
         weight_bytes = weight_bytes * (0.3 + 0.7 * spilled)
     memory_s = (weight_bytes + (traffic - weight_bytes) * missed) / bandwidth
     hidden_s = (hidden_bytes + _HIDDEN_SHARE * traffic) * np.sqrt(missed) / bandwidth
-    follows_clock = device.kind == "gpu" and device.has_data_sheet
+    follows_clock = device.kind == "gpu" and device.has_data_sheet and not first
     latency_s = (
         launches * _KERNEL_LATENCY_S[device.kind] * (_USUAL_CLOCK_MHZ / device.clock_mhz if follows_clock else 1)
     )
@@ -115,11 +120,12 @@ def device_features(
     return found
 
 
-def _tflops(device: Device, precision: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _tflops(device: Device, precision: str, first: bool = False) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """For each of UNITS: the peak that a library can reach, and what the power limit leaves of it."""
     peaks, fp32 = device.peak_tflops, device.peak_tflops["fp32"]
     lanes = fp32 * 1e6 / (2 * device.parallel_units * device.clock_mhz)
-    plain = fp32 * (_SHARED_ISSUE_PEAK_REACHED if lanes > _LANES_THAT_LEAVE_ISSUE_SLOTS and not device.probed else 1)
+    reached = _FIRST_SHARED_ISSUE_PEAK_REACHED if first else _SHARED_ISSUE_PEAK_REACHED
+    plain = fp32 * (reached if lanes > _LANES_THAT_LEAVE_ISSUE_SLOTS and not device.probed else 1)
     single, half = peaks.get("tf32", plain) if precision == "tf32" else plain, peaks.get("fp16", plain)
     tflops = np.array(
         [fp32, single, half, peaks.get("bf16", plain), peaks.get("fp64", fp32 / 2), peaks.get("fp8", half)]
@@ -131,7 +137,7 @@ def _tflops(device: Device, precision: str) -> tuple[NDArray[np.float64], NDArra
         return tflops, tflops
     throttling = _THROTTLING_W_PER_TFLOPS * tflops[:-1].max() / _PEAK_REACHED[device.kind] / device.power_w
     sustained = tflops / (1 + throttling)
-    if device.kind == "gpu":
+    if device.kind == "gpu" and not first:
         width = half * 1e6 / (device.parallel_units * device.clock_mhz) / _AMPERE_FLOPS_PER_CLOCK
         bought = device.power_w * _HALF_TFLOPS_PER_W * max(1, width) ** 0.7
         # Short of power, a chip also drops its voltage, so it loses less than its share.

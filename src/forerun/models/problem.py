@@ -86,10 +86,11 @@ class Problem:
         device: Device,
         stack: str,
         clock_mhz: int | None = None,
+        first_prior: bool = False,
     ) -> "Problem":
         running = device.at_clock(clock_mhz)
         is_looped = schedule.runtime == "serving" and mode_of(step, len(schedule.waits), device) == KERNEL
-        terms_s = prior.roofline_s(table, running, step.precision, is_looped)
+        terms_s = prior.roofline_s(table, running, step.precision, is_looped, first_prior)
         of_device = prior.device_features(table, running, step.precision, schedule.runtime, terms_s)
         return cls(
             table.family,

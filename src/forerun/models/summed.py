@@ -62,8 +62,9 @@ class SummedPredictor:
         case.require_kernels()
         if case.is_design != (self.card.kind == "fpga"):
             raise ForerunError(f"{self.card.name} has learned nothing that applies to {device.name}. Choose another.")
-        problem = case.problem(device, reads_edges(self.card.family), not set(self.costs).isdisjoint(MEMORY_COSTS))
-        return self.ensemble.corrected(problem, self.card.has_seen(device))
+        card, has_memory = self.card, not set(self.costs).isdisjoint(MEMORY_COSTS)
+        problem = case.problem(device, reads_edges(card.family), has_memory, card.has_first_prior)
+        return self.ensemble.corrected(problem, card.has_run(device, case.settings.runtime))
 
     def peers_of(self, device: Device) -> tuple[str, ...] | None:
         """For a device with no data sheet, those of its kind that it may be like."""
@@ -138,7 +139,8 @@ class SummedPredictor:
             steps: Iterable[Adjustable] = (self._adjustable(c, self.corrected(c, device), peers) for c in alike)
             is_poolable = sees_kernels_alone(self.card.family) and alike[0].regime[2] != KERNEL
             if is_poolable and self.ensemble.encoding.costs == (LATENCY,) and peers is None:
-                steps = pooled(self.ensemble, alike, device, self.card.has_seen(device))
+                has_run = self.card.has_run(device, alike[0].settings.runtime)
+                steps = pooled(self.ensemble, alike, device, has_run, self.card.has_first_prior)
             for place, case, step in zip(places, alike, steps, strict=True):
                 clock = clock or self._clock(calibration, step.problem)
                 costs[place] = _across_devices(clock.latency(step).cost, case)

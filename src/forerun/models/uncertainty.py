@@ -127,7 +127,8 @@ def standing_of(card: Card, problem: Problem) -> Standing:
         reason = f"the measurements are {nearest.precision}, not {step.precision}"
         gaps[reason] = _OTHER_HALF_PRECISION if both_half else _OTHER_PRECISION
     is_judged = left_out is not None and (keys[0] in card.unseen_device or _width(left_out) > _width(nearest.errors))
-    return Standing(left_out if is_judged and not seen else nearest.errors, gaps)
+    is_new = not card.has_run(device, problem.runtime)
+    return Standing(left_out if is_judged and is_new else nearest.errors, gaps)
 
 
 def _width(errors: Errors) -> float:

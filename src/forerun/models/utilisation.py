@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,11 @@ from forerun.models.features import FAMILIES, QUANTITIES
 from forerun.models.network import kernel_time
 from forerun.models.predictor import Cost, Estimate
 from forerun.models.prior import TERMS
-from forerun.models.problem import Problem
 from forerun.models.trees import Correction, Offset
 
 COSTS = ("sm_activity", "sm_occupancy")
 # Products hold many registers, so few of their warps fit an SM. Round figures, for the trees to correct.
 _OCCUPANCY = {"matmul": 0.2, "bmm": 0.2, "conv": 0.25, "grouped_conv": 0.25, "attention": 0.2, "recurrent": 0.2}
-_THROTTLING_W_PER_TFLOPS, _KERNEL_LATENCY_S = 0.3, 2e-6
 _USUAL_OCCUPANCY = 0.7
 _GROUPS = {
     "products": ("matmul", "bmm", "attention", "recurrent"),
@@ -87,20 +85,9 @@ def shares_of(features: NDArray[np.float64], cost: str, offset: Offset, gap: flo
     return value, low, high
 
 
-def _roofline(case: Case) -> Problem:
-    """With a power limit and a kernel latency of its own, so that tuning the latency's prior moves no feature."""
-    device = case.device
-    problem, half_tflops = case.problem(replace(device, power_w=None)), device.peak_tflops.get("fp16", 0)
-    terms_s = problem.roofline_s.copy()
-    terms_s[:, TERMS.index("matrix")] *= 1 + _THROTTLING_W_PER_TFLOPS * half_tflops / (device.power_w or math.inf)
-    terms_s[:, TERMS.index("latency")] = (
-        _KERNEL_LATENCY_S * case.kernel_table.quantities[:, QUANTITIES.index("launches")]
-    )
-    return replace(problem, roofline_s=terms_s)
-
-
 def features_of(case: Case) -> NDArray[np.float64]:
-    problem, table, graph = _roofline(case), case.kernel_table, case.graph
+    """They rest on the roofline alone, so that training another latency predictor does not move them."""
+    problem, table, graph = case.problem(case.device, first_prior=True), case.kernel_table, case.graph
     kernel_s = kernel_time(problem.roofline_s)
     busy_s, shares = float(kernel_s[problem.kernel_of].sum()), problem.shares(kernel_s)
     fill = np.minimum(1, table.quantities[:, QUANTITIES.index("tiles")] / case.device.parallel_units)
