@@ -46,6 +46,12 @@ def test_rows_are_the_predictions_in_order_and_a_missing_precision_is_a_row(fore
     assert "ranked by latency" in text and "t4 has no bf16" in text and "* Extrapolated" in text
 
 
+def test_devices_and_prices_may_be_listed_and_share_a_reason(forerun_cli):
+    flags = ("--device", "t4,l4,p100", "--device", "h100", "--price-per-hour", "l4=1,h100=2", "--rank-by", "cost")
+    text = forerun_cli("compare", PRODUCT, *flags, "--precision", "bf16").out
+    assert "t4, p100: each has no bf16" in text and "1  h100-sxm" in text and "2  l4" in text
+
+
 def test_prices_change_the_order_and_twins_overlap():
     prices = {"h100": 100, "L4": 0.1, "h800": 101}
     found = forerun.compare(PRODUCT, device=list(prices), price_per_hour=prices, precision="fp16")
@@ -102,6 +108,8 @@ def test_a_list_of_lengths_is_a_sweep_unless_it_is_generating(forerun_cli, llama
         ((*THREE, "--price-per-hour", "l4=-1"), "above 0"),
         ((*THREE, "--batch", "1,many"), "whole number"),
         ((*THREE, "--batch", "2,048"), "Write 2048"),
+        ((*THREE, "--seq", "8,192"), "Write 8192"),
+        ((*THREE, "--precision", "fp16", "--precision", "bf16"), "--precision cannot be swept"),
         ((*THREE, "--plot", "picture.gif"), ".png"),
     ],
 )

@@ -117,6 +117,16 @@ def test_lengths_may_be_listed_in_a_table(forerun_cli, model, tmp_path):
     )
     assert second["costs"]["kv_cache_bytes"]["value"] == (104 + 306) * TOKEN_BYTES
     assert "may be one number or a list. Write 8192" in third["error"]
+    header, _, row, failed = forerun_cli("predict", "--table", tmp_path / "t.csv").out.splitlines()[:4]
+    assert "Decode ms" in header and "100 to 300  5 to 7" in row and failed.startswith("failed")
+
+
+def test_an_answer_on_several_gpus_says_whose_each_figure_is(model, tmp_path):
+    answer = forerun.predict(model, device="h100", tensor_parallel=16, **SERVED)
+    text = " ".join(repr(answer).split())
+    assert all(part in text for part in ("J for all 16 GPUs", "W on each GPU", "requests/s", "Few machines hold"))
+    answer.plot(tmp_path / "step.svg")
+    assert "Roofline of the prefill" in (tmp_path / "step.svg").read_text()
 
 
 def test_a_live_module_is_left_alone_and_its_prompts_give_the_lengths():
@@ -155,6 +165,12 @@ def test_fit_says_what_would_make_a_large_model_fit(tmp_path):
     assert [each.flags for each in found.remedies[:2]] == ["--weight-bits 8", "--tensor-parallel 2"]
 
 
+def test_fit_narrows_and_shares_the_weights_if_neither_is_enough(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama"] | WIDE | {"intermediate_size": 2**23}))
+    remedies = forerun.fit(tmp_path, device="l4", **SERVED).remedies
+    assert [each.flags for each in remedies if each.verdict == "fits"] == ["--weight-bits 8 --tensor-parallel 8"]
+
+
 def test_measure_really_generates(probed):
     module, tokens = source("llama").real_subject().module, []
     module.register_forward_hook(lambda _, __, result: tokens.append(result.logits.is_meta))
@@ -179,11 +195,17 @@ def test_measure_really_generates(probed):
         ("--mode generate --seq 5,6 --new-tokens 1,2,3", "--seq lists 2 requests and --new-tokens 3"),
         ("--mode generate --seq 5,6 --batch 3", "no multiple of the 2 requests"),
         ("--mode generate --seq 5,,6", "Give a whole number"),
+        ("--mode generate --seq 1,500", "Write 1500"),
+        ("--mode generate --devices 2", "use --tensor-parallel 2"),
+        ("--mode generate --runtime vllm", "Use --runtime serving"),
+        ("--mode generate --stack vllm", "like vllm-0.10"),
+        ("--mode generate --precision int4", "use --weight-bits 4"),
+        ("--clock-mhz 2", "Give it in MHz"),
         ("--mode generate --new-tokens 0", "Give a whole number"),
         ("--mode generate --weight-bits 3", "Choose 8 or 4"),
         ("--mode generate --weight-bits 4 --precision fp8", "needs 16-bit activations"),
         ("--mode generate --runtime compiled", "Compiled generation is not modelled"),
-        ("--mode generate --stack sglang-0.5", "does not go with --runtime eager"),
+        ("--mode generate --stack sglang-0.5", "does not go with --runtime eager. Add --runtime serving"),
         ("--mode generate --runtime serving --device i9-10940x", "only applies to GPUs"),
         ("--clock-mhz 900 --device i9-10940x", "--clock-mhz only applies to GPUs"),
     ],

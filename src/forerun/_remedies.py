@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from forerun._asking import Asker
 from forerun.devices import Device, catalogue
 from forerun.errors import ForerunError
 from forerun.fitted import Remedy
+from forerun.generation_prediction import GPUS_IN_A_MACHINE
 from forerun.models.case import Case
 from forerun.models.memory.platform import usable_bytes
 from forerun.models.memory.trace import PARTS
@@ -16,7 +18,6 @@ from forerun.workloads.settings import WEIGHT_BITS
 
 _USUAL_LORA_RANK = 16
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256)
-_GPUS_IN_A_MACHINE = 8
 
 
 class _Variant(NamedTuple):
@@ -42,11 +43,13 @@ def remedies_for(asker: Asker, case: Case) -> Iterator[Remedy]:
     may_adapt = training and not settings.lora_rank and peak_bytes["weights"] < (1 + bool(narrower)) * card_bytes
     if may_adapt and not any(_has_spare(asker, each.case) for each in variants):
         variants += _captured(asker, case, plain_and_leanest[-1].change | {"lora_rank": _USUAL_LORA_RANK})
-    if settings.mode == "generate" and not any(_has_spare(asker, each.case) for each in variants):
-        variants += _narrow_weights(asker, case, narrower)
-    yield from (_remedy(asker, variant) for variant in variants)
-    if settings.mode == "generate":
-        yield from _fewest_shards(asker, plain_and_leanest[-1])
+    may_narrow = settings.mode == "generate" and not any(_has_spare(asker, each.case) for each in variants)
+    narrowed = list(_narrow_weights(asker, case, narrower)) if may_narrow else []
+    yield from (_remedy(asker, variant) for variant in (*variants, *narrowed))
+    if settings.mode == "generate":  # the widest weights that one machine can hold
+        unspared = (each for each in narrowed if not _has_spare(asker, each.case))
+        sharded = (remedy for each in (plain_and_leanest[-1], *unspared) for remedy in _fewest_shards(asker, each))
+        yield from islice(sharded, 1)
     if training:
         yield from _fewest_gpus(asker, plain_and_leanest)
     yield from _larger_device(asker, plain_and_leanest)
@@ -92,7 +95,7 @@ def _narrow_weights(asker: Asker, case: Case, narrower: dict[str, Any]) -> Itera
 
 def _fewest_shards(asker: Asker, variant: _Variant) -> Iterator[Remedy]:
     own, weight_bytes = variant.case.settings.tensor_parallel or 1, variant.case.trace.lasting_bytes
-    for count in (count for count in _GPU_COUNTS if own < count <= _GPUS_IN_A_MACHINE):
+    for count in (count for count in _GPU_COUNTS if own < count <= GPUS_IN_A_MACHINE):
         if weight_bytes * own < count * usable_bytes(variant.case.device):
             for change, case in _captured(asker, variant.case, {"tensor_parallel": count}):
                 if _has_spare(asker, case):

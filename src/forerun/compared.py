@@ -183,12 +183,7 @@ class Comparison:
         header = ["", "Device", "Fit", "Memory", *(heading for heading, _ in headings.values())]
         for rows in self.points():
             cells = [header, *(_cells(row, row.prediction, headings, self.rank_by) for row in rows if row.prediction)]
-            errors = {row.error: [each.device for each in rows if each.error == row.error] for row in rows if row.error}
-            reasons = [
-                error if error.startswith(f"{', '.join(devices)} ") else f"{', '.join(devices)}: {error}"
-                for error, devices in errors.items()
-            ]
-            yield point_name(rows).capitalize(), cells, reasons
+            yield point_name(rows).capitalize(), cells, list(_reasons(rows))
 
     def _footer(self) -> list[str]:
         lines, shown = [], [row for row in self.rows if row.may_fit]
@@ -215,8 +210,21 @@ def point_name(rows: Sequence[Entry], without: str = "") -> str:
     point = {name: value for name, value in point_of(rows).items() if name != without}
     said = {name: "/".join(map(str, each)) if isinstance(each, list) else f"{each:,}" for name, each in point.items()}
     forms = {"batch": "batch {}", "seq": "{} prompt tokens" if "new_tokens" in point_of(rows) else "{} tokens"}
-    forms |= {"new_tokens": "{} new tokens"}
+    forms |= {"new_tokens": "{} new token" + "s" * (point.get("new_tokens") != 1)}
     return ", ".join(form.format(said[name]) for name, form in forms.items() if name in said)
+
+
+def _reasons(rows: Sequence[Entry]) -> Iterator[str]:
+    """One line for all the devices whose errors differ only in starting with their own names."""
+    alike: dict[str, list[Entry]] = {}
+    for row in (row for row in rows if row.error):
+        alike.setdefault(row.error.removeprefix(f"{row.device} "), []).append(row)
+    for reason, (first, *others) in alike.items():
+        names = ", ".join(row.device for row in (first, *others))
+        if reason == first.error:
+            yield f"{names}: {reason}"
+        else:
+            yield f"{names}: each {reason}" if others else first.error
 
 
 def _shared(rows: Sequence[Entry], kind: str) -> list[str]:

@@ -99,7 +99,6 @@ class Fit:
         if self.largest_safe is None:
             lines.append("Every size is tight, so a real run may still run out of memory.")
         elif self.largest_safe < self.largest:
-            lines.append(
-                f"That near the limit, a real run may run out of memory. {self.largest_safe:,} leaves room to spare."
-            )
+            safe = "A prompt of " * (self._generates and self.setting == "seq") + f"{self.largest_safe:,}"
+            lines.append(f"That near the limit, a real run may run out of memory. {safe} leaves room to spare.")
         return lines

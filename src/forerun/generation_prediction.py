@@ -6,11 +6,13 @@ from typing import Any
 
 from forerun._text import in_binary_units, significant
 from forerun.models.generation import DECODE_STEP, PREFILL
+from forerun.models.prior import PCIE_GB_S
 from forerun.prediction import Prediction
 from forerun.workloads.generation.record import Generation, paired
 from forerun.workloads.generation.serving import CHUNK_TOKENS
 
 KV_CACHE = "kv_cache_bytes"
+GPUS_IN_A_MACHINE = 8
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,23 @@ class GenerationPrediction(Prediction):
 
     @property
     def title(self) -> str:
-        settings, (prompts, new_tokens) = self.settings, self._lengths()
-        place = f"{count} x {self.device}" if (count := settings["tensor_parallel"] or 1) > 1 else self.device
+        settings, (prompts, new_tokens) = self.settings, self.spans
         requests = f"{settings['batch']:,} request{'s' * (settings['batch'] > 1)}"
         bits = f" with {settings['weight_bits']}-bit weights" if settings["weight_bits"] else ""
         return (
-            f"{self.workload.name} on {place}: {settings['runtime']} generation, {requests} of {_span(prompts)} prompt "
-            f"and {_span(new_tokens)} new tokens, {settings['precision']}{bits}"
+            f"{self.workload.name} on {self.place}: {settings['runtime']} generation, {requests} of {prompts} prompt "
+            f"and {new_tokens} new tokens, {settings['precision']}{bits}"
         )
+
+    @property
+    def place(self) -> str:
+        return f"{self.device_count} x {self.device}" if self.device_count > 1 else self.device
+
+    @property
+    def spans(self) -> tuple[str, str]:
+        """The prompts' lengths and the counts of new tokens, each like "512" or "100 to 2,000"."""
+        prompts, new_tokens = self._lengths()
+        return _span(prompts), _span(new_tokens)
 
     def _lengths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         seq, new_tokens = (self.settings[name] for name in ("seq", "new_tokens"))
@@ -58,10 +69,11 @@ class GenerationPrediction(Prediction):
         formula = f"{significant(ideal.prompt_ms_per_token)} ms a prompt token"
         if ideal.output_ms_per_token:
             formula += f" + {significant(ideal.output_ms_per_token)} ms a further new token"
-        facts = [
-            [label, text.replace(" a step", " in all") if label == "FLOPs" else text]
-            for label, text in super()._facts()
-        ]
+        rewordings = {"FLOPs": (" a step", " in all"), "Throughput": ("samples/s", "requests/s")}
+        if self.device_count > 1:
+            rewordings["Energy"] = ("  (", f" for all {self.device_count} GPUs  (")
+            rewordings |= dict.fromkeys(("Power", "Memory"), ("  (", " on each GPU  ("))
+        facts = [[label, text.replace(*rewordings.get(label, ("", "")))] for label, text in super()._facts()]
         place = next(
             at
             for at, (label, _) in enumerate(facts)
@@ -100,6 +112,8 @@ def assumptions_of(generation: Generation, stack: str, precision: str) -> Iterat
         yield "Embeddings, routers, the output layer and the KV cache stay at 16 bits."
     if generation.devices > 1:
         yield (
-            f"The {generation.devices} GPUs are in one machine, on the link in their description. Memory and power are "
-            "each one's; energy and FLOPs are those of all."
+            f"The {generation.devices} GPUs are in one machine, linked at their description's link_gb_s, or at PCIe's "
+            f"{PCIE_GB_S} GB/s if it has none. Memory and power are each one's; energy and FLOPs are those of all."
         )
+    if generation.devices > GPUS_IN_A_MACHINE:
+        yield f"Few machines hold over {GPUS_IN_A_MACHINE} GPUs. A network between them is slower, and not modelled."

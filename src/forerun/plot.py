@@ -115,7 +115,7 @@ def save_plot(prediction: "Prediction", drawing: Drawing, file: str | os.PathLik
     with picture(file, prediction.title, (13, 5.4)) as figure:
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         _draw_memory(left, prediction, drawing)
-        _draw_roofline(right, drawing, prediction.settings["precision"])
+        _draw_roofline(right, drawing, prediction.settings["precision"], prediction.settings["mode"] == "generate")
 
 
 def _draw_memory(axes: Any, prediction: "Prediction", drawing: Drawing) -> None:
@@ -153,7 +153,7 @@ def _draw_memory(axes: Any, prediction: "Prediction", drawing: Drawing) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False)
 
 
-def _draw_roofline(axes: Any, drawing: Drawing, precision: str) -> None:
+def _draw_roofline(axes: Any, drawing: Drawing, precision: str, is_prefill: bool) -> None:
     device, counted = drawing.device, (drawing.flops > 0) & (drawing.traffic_bytes > 0)
     intensity = drawing.flops / np.maximum(drawing.traffic_bytes, 1)
     tflops = drawing.flops / drawing.time_s / 1e12
@@ -178,7 +178,7 @@ def _draw_roofline(axes: Any, drawing: Drawing, precision: str) -> None:
     lowest = tflops[counted & (share > 1e-3)].min(initial=min(roofs) / 100) / 3
     axes.set(xscale="log", yscale="log", xlim=span, ylim=(lowest, 2.5 * max(roofs)))
     axes.set(xlabel="FLOPs a byte", ylabel="TFLOP/s")
-    axes.set_title(f"Roofline at {device.bandwidth_gb_s:,.0f} GB/s", loc="left")
+    axes.set_title(f"Roofline{' of the prefill' * is_prefill} at {device.bandwidth_gb_s:,.0f} GB/s", loc="left")
     if counted.any():
         note = "A dot's area is its kernel's share of the time"
         legend = axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False, title=note)

@@ -5,7 +5,8 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -18,12 +19,17 @@ _SWEEPS = {
     "seq": "Tokens a sequence. Repeat it to sweep: with --mode generate, a list is one batch of mixed lengths.",
     "new_tokens": "Tokens to generate. Repeat it to sweep.",
 }
+# A user may well repeat these too, hoping for a sweep, and Typer would keep only the last.
+_NOT_SWEPT: dict[str, Any] = {"precision": list[str], "runtime": list[str]}
+_NOT_SWEPT |= dict.fromkeys(("tensor_parallel", "weight_bits", "clock_mhz"), list[int])
 
 
 def _with_sweeps(command: Callable[..., None]) -> Callable[..., None]:
     """Make the settings that can be swept repeatable."""
     for name in _SWEEPS.keys() & command.__annotations__.keys():
         command.__annotations__[name] = Annotated[list[str] | None, option("N", _SWEEPS[name])]
+    for name, listed in _NOT_SWEPT.items():
+        command.__annotations__[name] = Annotated[listed | None, get_args(command.__annotations__[name])[1]]
     parameters = inspect.signature(command).parameters.values()
     repeatable = [each.replace(annotation=command.__annotations__[each.name]) for each in parameters]
     vars(command)["__signature__"] = inspect.Signature(repeatable)
@@ -34,7 +40,7 @@ def _with_sweeps(command: Callable[..., None]) -> Callable[..., None]:
 @with_settings
 def compare(
     model: Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)],
-    device: Annotated[list[str] | None, option("NAME|FILE", "Repeatable. Default: every GPU of the catalogue.")] = None,
+    device: Annotated[list[str] | None, option("NAME|FILE", "Repeat it, or list several. Default: every GPU.")] = None,
     price_per_hour: Annotated[
         list[str] | None, option("[DEVICE=]PRICE", "Of one device, like h100=2.5; repeatable. Alone, of all others.")
     ] = None,
@@ -52,13 +58,15 @@ def compare(
     from forerun.plot import checked_path
 
     picture, prices = None if plot is None else checked_path(plot), _prices(price_per_hour or [])
+    settings |= {name: _only(name, settings[name] or [None]) for name in _NOT_SWEPT}
+    devices = [name for text in device or [] for name in ([text] if Path(text).exists() else _parted(text))]
     generates = str(settings["mode"]).strip().lower() == "generate"
     for name in _SWEEPS.keys() & settings.keys():
         if settings[name] and (name == "batch" or not generates):
             settings[name] = _counts(name, settings[name])
     with progress_shown(f"Comparing devices for {model}"), redirect_stdout(sys.stderr):
         found = api.compare(
-            model, device=device, price_per_hour=prices, rank_by=rank_by, predictor=predictor, **settings
+            model, device=devices, price_per_hour=prices, rank_by=rank_by, predictor=predictor, **settings
         )
         if picture:
             found.plot(picture)
@@ -68,8 +76,26 @@ def compare(
         print(found)
 
 
+def _only(name: str, values: list[Any]) -> Any:
+    if len(set(values)) > 1:
+        raise ForerunError(
+            f"--{name.replace('_', '-')} cannot be swept: only --batch, --seq and --new-tokens can. "
+            "Run `forerun compare` once for each value."
+        )
+    return values[0]
+
+
+def _parted(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()] or [text]
+
+
 def _counts(name: str, texts: list[str]) -> list[int | str]:
     """What is no count stays text, for the settings to refuse."""
+    from forerun.workloads.settings import refuse_thousands
+
+    if name == "seq":
+        for text in texts:
+            refuse_thousands("--seq", text.strip())
     words = re.findall(r"[^\s,;]+", " ".join(texts)) or texts
     if any(re.fullmatch("0[0-9]+", word) for word in words):
         raise ForerunError(f"In --{name.replace('_', '-')}, a comma parts two values. Write 2048, not 2,048.")
@@ -78,7 +104,7 @@ def _counts(name: str, texts: list[str]) -> list[int | str]:
 
 def _prices(texts: list[str]) -> dict[str | None, float]:
     prices: dict[str | None, float] = {}
-    for text in texts:
+    for text in (part for given in texts for part in (_parted(given) if given.count("=") > 1 else [given])):
         device, _, price = text.rpartition("=")
         try:
             prices[device.strip() or None] = float(price)

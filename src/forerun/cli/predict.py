@@ -12,6 +12,7 @@ from forerun.cli.options import DEVICE_HELP, MODEL_HELP, PlotOption, PredictorOp
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
+    from forerun.generation_prediction import GenerationPrediction
     from forerun.prediction import Prediction
 
 _HEADER = [
@@ -28,6 +29,8 @@ _HEADER = [
     "Cost",
     "Notes",
 ]
+_GENERATION_HEADER = ["Model", "Device", "Runtime", "Batch", "Prompt", "New", "Precision", "Prefill ms", "Decode ms"]
+_GENERATION_HEADER += ["Tokens/s", *_HEADER[5:]]
 _DESIGN_COSTS = {
     "LUT": "lut",
     "FF": "ff",
@@ -78,9 +81,11 @@ def predict(
 def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, as_json: bool) -> None:
     from forerun import api
     from forerun.design_prediction import DesignPrediction
+    from forerun.generation_prediction import GenerationPrediction
 
     results, failed = sys.stdout, False
-    rows, designs = [_HEADER], [_DESIGN_HEADER]
+    rows, generations, designs = [_HEADER], [_GENERATION_HEADER], [_DESIGN_HEADER]
+    latest = rows  # a row that fails stays after the one before it
     notes: dict[str, int] = {}
     with progress_shown("Predicting") as progress, redirect_stdout(sys.stderr):
         for answer in api.predict_table(path, defaults, predictor, progress):
@@ -88,17 +93,20 @@ def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, a
             if as_json:
                 print_json({"error": str(answer)} if isinstance(answer, ForerunError) else answer.to_dict(), results)
                 continue
-            cells, said = (["failed", *[""] * 10], [str(answer)]) if isinstance(answer, ForerunError) else _row(answer)
+            cells, said = ([], [str(answer)]) if isinstance(answer, ForerunError) else _row(answer)
             marks = " ".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in said)
             if isinstance(answer, DesignPrediction):
                 designs.append([*_design_row(answer), marks])
+            elif isinstance(answer, ForerunError):
+                latest.append(["failed", *[""] * (len(latest[0]) - 2), marks])
+            elif isinstance(answer, GenerationPrediction):
+                (latest := generations).append([*_generation_row(answer), *cells[5:], marks])
             else:
-                rows.append([*cells, marks])
+                (latest := rows).append([*cells, marks])
     if not as_json:
-        if not any(row[-2] for row in rows[1:]):  # no row has a price
-            rows = [[*row[:-2], row[-1]] for row in rows]
         footnotes = [f"[{number}] {printable(note)}" for note, number in notes.items()]
-        parts = [aligned(rows, (3, 5, 6, 8)) * (len(rows) > 1), aligned(designs, range(4, 11)) * (len(designs) > 1)]
+        parts = [_lines(rows, (3, 5, 6, 8)), _lines(generations, (3, 4, 5, 7, 8, 9, 10, 11, 13))]
+        parts.append(aligned(designs, range(4, 11)) * (len(designs) > 1))
         print_lines([line for part in (*parts, footnotes) if part for line in ("", *part)][1:])
     if failed:
         raise typer.Exit(1)
@@ -117,6 +125,22 @@ def _row(answer: "Prediction") -> tuple[list[str], list[str]]:
     memory = in_binary_units(answer.costs["memory_bytes"].value) if "memory_bytes" in answer.costs else ""
     prices = [f"{significant(cost.value)} a million {name.rpartition('_')[2]}" for name, cost in answer.price.items()]
     return [*question, *times, memory, answer.verdict or "", "".join(prices[-1:])], list(answer.warnings)
+
+
+def _lines(rows: list[list[str]], right: tuple[int, ...]) -> list[str]:
+    if not any(row[-2] for row in rows[1:]):  # no row has a price
+        rows = [[*row[:-2], row[-1]] for row in rows]
+    return aligned(rows, right) * (len(rows) > 1)
+
+
+def _generation_row(answer: "GenerationPrediction") -> list[str]:
+    """Up to the latency."""
+    settings, costs = answer.settings, answer.costs
+    precision = settings["precision"] + (f", {bits}-bit" if (bits := settings["weight_bits"]) else "")
+    question = [answer.workload.name, answer.place, settings["runtime"], str(settings["batch"]), *answer.spans]
+    steps = [significant(costs[name].value) if name in costs else "" for name in ("prefill_ms", "decode_step_ms")]
+    rate = answer.throughput.get("tokens_per_s")
+    return [*question, precision, *steps, significant(rate) if rate else ""]
 
 
 def _design_row(answer: "Prediction") -> list[str]:

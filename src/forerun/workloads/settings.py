@@ -36,6 +36,7 @@ MAX_COUNT = 2**24
 MAX_LISTED_REQUESTS = 4096
 ENGINES = ("sglang", "vllm", "trtllm")  # the default first
 _TOOLS = {"yosys": ("yosys",), "hls4ml": ("vivado", "vitis"), "vivado": ("vivado", "vitis"), "serving": ENGINES}
+_LOWEST_CLOCK_MHZ = 100  # as in a device file
 _NOT_IN_GENERATION = ("input", "channels_last", "lora_rank", "reparameterize")
 
 _INPUT_DTYPES = {
@@ -122,6 +123,8 @@ class Settings:
             raise ForerunError("Sharding only applies to a training step. Add --mode train.")
         if settings.sharding and not settings.devices:
             raise ForerunError(f"--sharding {settings.sharding} needs a count of GPUs. Add it, like --devices 8.")
+        if (settings.devices or 1) > 1 and settings.mode == "generate":
+            raise ForerunError(f"--devices is for training. To generate, use --tensor-parallel {settings.devices}.")
         if (settings.devices or 1) > 1 and not settings.sharding:
             raise ForerunError("--devices needs a way to share the work. Add --sharding ddp or --sharding fsdp.")
         settings._check_generation()
@@ -179,7 +182,8 @@ class Settings:
         if kind != "gpu" and self.runtime == "serving":
             raise ForerunError(f"--runtime serving only applies to GPUs, and {device} is none. Leave it out.")
         if self.stack and not goes_with(self.stack, self.runtime):
-            raise ForerunError(f"The stack {self.stack} does not go with --runtime {self.runtime}. Leave it out.")
+            remedy = "Add --runtime serving, or leave" if self.stack.startswith(ENGINES) and kind == "gpu" else "Leave"
+            raise ForerunError(f"The stack {self.stack} does not go with --runtime {self.runtime}. {remedy} it out.")
         if self.runtime == "yosys" and self.strategy:
             raise ForerunError("--strategy is hls4ml's. Leave it out, or add --runtime hls4ml.")
         return self
@@ -249,15 +253,18 @@ def _count(flag: str, value: Any) -> int:
     return int(value)
 
 
+def refuse_thousands(flag: str, text: str) -> None:
+    """A list of lengths that could as well be one number, like 8,192 or 1,500."""
+    if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3}){1,2}", text):
+        number = int(text.replace(",", ""))
+        if ",0" in text or not number % 1024 or (number < 100_000 and not number % 100):
+            raise ForerunError(f"{flag} {text} may be one number or a list. Write {number}, or put ; between lengths.")
+
+
 def _lengths(flag: str, value: Any) -> int | tuple[int, ...]:
     if isinstance(value, str):
         text = value.strip()
-        if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3}){1,2}", text) and (
-            ",0" in text or not int(text.replace(",", "")) % 1024
-        ):
-            raise ForerunError(
-                f"{flag} {text} may be one number or a list. Write {text.replace(',', '')}, or put ; between lengths."
-            )
+        refuse_thousands(flag, text)
         parts = re.split(r"\s*[,;]\s*|\s+", text.strip("[]() "))
         value = [int(part) if re.fullmatch("-?[0-9]{1,18}", part) else part for part in parts]
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -275,6 +282,8 @@ def _checked(name: str, value: Any) -> Any:
         return _lengths(flag, value)
     if name == "weight_bits" and _count(flag, value) not in WEIGHT_BITS:
         raise ForerunError(f"{flag} {value} is not supported. Choose 8 or 4, or leave it out.")
+    if name == "clock_mhz" and _count(flag, value) < _LOWEST_CLOCK_MHZ:
+        raise ForerunError(f"{flag} is {value}, and no GPU runs under {_LOWEST_CLOCK_MHZ}. Give it in MHz, like 1410.")
     if name in COUNTS:
         return _count(flag, value)
     if name in FLAGS:
@@ -292,9 +301,13 @@ def _checked(name: str, value: Any) -> Any:
     if name == "precision" and "<" in choice:
         return str(Fixed.parse(choice))
     choice = choice.removeprefix("io_") if name == "io" else choice
+    if name == "runtime" and choice in ENGINES:
+        raise ForerunError(f"{choice} is a stack. Use --runtime serving, and --stack {choice}-VERSION if it matters.")
     if choice not in CHOICES[name]:
         on_fpgas = ", or on an FPGA a type like fixed<8,3>" * (name == "precision")
-        raise ForerunError(f"{flag} {value} is not supported. Choose {one_of(CHOICES[name])}{on_fpgas}.")
+        narrow = re.fullmatch("(?:int|w)([48])(?:a16)?", choice) if name == "precision" else None
+        hint = f" To generate with narrow weights, use --weight-bits {narrow[1]}." if narrow else ""
+        raise ForerunError(f"{flag} {value} is not supported. Choose {one_of(CHOICES[name])}{on_fpgas}.{hint}")
     return choice
 
 
@@ -310,6 +323,8 @@ def _stack_name(value: Any) -> str:
     text = str(value).strip().lower()
     if match := re.fullmatch(r"(yosys|vivado|vitis|sglang|vllm|trtllm)[-_ ]*(\d{1,4}(?:\.\d{1,3}){1,2})", text):
         return f"{match[1]}-{match[2]}"
+    if text.startswith(ENGINES):
+        raise ForerunError(f"Cannot read the stack {value!r}. Give the engine's version, like vllm-0.10 or sglang-0.5.")
     pattern = r"(?:(?:py)?torch[-_ =]*)?(\d\.\d{1,2})(?:\.(\d{1,2}))?(?:\+\w+)?"
     if not (match := re.fullmatch(pattern, text)):
         raise ForerunError(f"Cannot read the stack {value!r}. Give a torch version, like torch-2.4.")
