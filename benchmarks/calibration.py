@@ -2,7 +2,7 @@
 
 python benchmarks/calibration.py [--validation]    (after `forerun data import timm`)
 
-For each GPU, two networks learn from the other two GPUs' headline files and our CPU rows. They take about ten minutes,
+For each GPU, two networks learn from the other two GPUs' headline files and our CPU rows. They take about five minutes,
 and are kept under FORERUN_HOME. Calibration rows come from the training families, and scored rows from the test
 families; with --validation, from the training families too.
 """
@@ -32,7 +32,7 @@ from forerun.train.splits import split_groups
 from forerun.train.summed import train_summed
 
 CPU_RUN = "benchmark-infer-fp32-nchw-pt240-cpu-i9_10940x-dynamo"
-ROWS, DRAWS, MEMBERS = 10, 30, 2
+ROWS, DRAWS, MEMBERS, STEPS = 10, 12, 2, 2500
 POOL_ROWS, VALIDATION_ROWS = 200, 150
 SHIPPED = load_predictor("mlp").card
 TEST_GROUPS = SHIPPED.provenance["test_groups"]
@@ -49,11 +49,14 @@ def folder_without(device):
 def train_base(device):
     """As the shipped predictor, but smaller."""
     recipe = replace(read_recipe("mlp"), datasets=("timm", "epyc-cpu"), members=MEMBERS, devices_left_out=0)
+    recipe = replace(recipe, options=replace(recipe.options, steps=STEPS))
     rows = only(rows_of_recipe(recipe), lambda row: bool(row.machine) or row.run in HEADLINE_RUNS)
     corpus = corpus_of(
         only(rows, lambda row: row.device != device and row.group not in TEST_GROUPS), recipe.costs, silent
     )
-    split = split_groups((row.group for row in each_row(rows)), recipe.test_share, recipe.folds, recipe.seed)
+    split = split_groups(
+        (row.group for row in each_row(rows)), recipe.test_share, recipe.folds, recipe.seed, recipe.test_groups
+    )
     predictor = train_summed(recipe, corpus, split, {}, silent).predictor
     card = replace(predictor.card, unseen_device=SHIPPED.unseen_device)
     save_predictor(replace(predictor, card=card), folder_without(device))
