@@ -212,3 +212,14 @@ def test_measure_really_generates(probed):
 )
 def test_bad_questions_are_refused(forerun_cli, model, flags, said):
     assert said in forerun_cli("predict", model, "--device", "l4", *flags.split()).error
+
+
+def test_a_small_served_step_is_near_its_weights_time_on_every_measured_gpu(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32}
+    (config := tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | sizes))
+    for device in map(find_device, ("a100-sxm-80gb", "h100-sxm", "h200", "h800", "l4")):
+        answer = forerun.predict(config, device=device.name, mode="generate", runtime="serving", seq=16, new_tokens=2)
+        reading_ms = 2 * answer.workload.parameters / device.bandwidth_gb_s / 1e6
+        assert 0.85 * reading_ms < answer.costs["decode_step_ms"].low < answer.costs["decode_step_ms"].value < 2 * reading_ms
+        assert answer.costs["prefill_ms"].value < reading_ms + 15
+    assert forerun.predict(config, device="h100", clock_mhz=2400, seq=16).costs["latency_ms"].basis == "extrapolated"

@@ -18,6 +18,8 @@ Weights = Mapping[str, NDArray[Any]]
 LogFactors = Callable[[Weights, Inputs], NDArray[Any]]
 
 _LARGEST_LOG_FACTOR = 40
+# On its host's time. Served rows are of large models, whose kernels hide it, so they leave that factor all but free.
+_LARGEST_ENGINE_FACTOR = 1.3
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ class Ensemble:
             times = KernelTimes(prior_s * factors.pop(LATENCY), terms_s[:, :, 0].mean(0), trust)
         if HOST in factors:
             timed = timed.with_host_factors(factors.pop(HOST))
+        if problem.runtime == "serving":
+            ends = (problem.host_s * _LARGEST_ENGINE_FACTOR**power for power in (-1, 1))
+            timed = replace(timed, host_s=timed.host_s.clip(*ends))
         others, parts = {}, {}
         for cost, found in factors.items():
             amounts, rest = first.amounts(cost)

@@ -23,7 +23,8 @@ _MOST_DEPARTURES = 12  # steps at which requests finish, each of which starts a 
 _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical")
 # No data calibrates these factors on the slow end of an interval: they are judgements.
 _NARROW_WEIGHTS = {"serving": 1.4, "eager": 2.5}
-_EAGER_SHARDS = 2.0
+_UNMEASURED_SHARDS = 2.0
+_MOST_MEASURED_DEVICES = 8
 
 
 class _Stretch(NamedTuple):
@@ -145,7 +146,11 @@ def _with_doubts(costs: dict[str, Cost], generation: Generation, precision: str)
             generation.runtime
         ]
     if is_eager and generation.devices > 1:
-        doubts["No measurement shares an eager model between GPUs, which costs the host more time."] = _EAGER_SHARDS
+        doubts["No measurement shares an eager model between GPUs, which costs the host more time."] = (
+            _UNMEASURED_SHARDS
+        )
+    if generation.devices > _MOST_MEASURED_DEVICES:
+        doubts[f"No measurement shares a model between over {_MOST_MEASURED_DEVICES} GPUs."] = _UNMEASURED_SHARDS
     if not doubts:
         return costs, []
     gap = math.hypot(*map(math.log, doubts.values()))

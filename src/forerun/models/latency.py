@@ -10,7 +10,7 @@ from forerun.models.ensemble import KernelTimes
 from forerun.models.features import FAMILIES
 from forerun.models.predictor import Cost
 from forerun.models.prior import TERMS
-from forerun.models.problem import Problem
+from forerun.models.problem import KERNEL, Problem
 from forerun.models.scales import Scales
 from forerun.models.timeline import CriticalPath
 from forerun.models.uncertainty import HOST_FACTOR, standing_of
@@ -53,7 +53,10 @@ class Clock:
         quickest_s = times.total_s * spread.low
         if self._guesses_host and problem.device.has_data_sheet:
             # However wide the interval, arithmetic cannot outrun the chip.
-            quickest_s = (problem.roofline_s[:, TERMS.index("matrix")] / _BOOST).clip(quickest_s, times.total_s)
+            least_s = problem.roofline_s[:, TERMS.index("matrix")]
+            if problem.runtime == "serving" and problem.mode != KERNEL:  # nor can weights outrun its memory
+                least_s = np.maximum(least_s, problem.roofline_s[:, TERMS.index("memory")])
+            quickest_s = (least_s / _BOOST).clip(quickest_s, times.total_s)
         is_unknown = problem.family == FAMILIES.index("unknown")
         slowest_s = times.total_s * np.where(is_unknown, max(_UNKNOWN_OPERATOR_FACTOR, spread.high), spread.high)
         cost = Cost(

@@ -27,6 +27,7 @@ from forerun.models.problem import KERNEL, Problem
 from forerun.models.uncertainty import beyond_range, standing_of
 
 _MOST_PEERS = 8
+_LEAST_CLOCK_SHARE, _ODD_CLOCK = 1 / 3, 1.15  # of those measured; a judged factor beyond them
 _SLOW_LINK_GB_S = 10  # PCIe with no peer-to-peer access
 
 
@@ -96,7 +97,8 @@ class SummedPredictor:
         if LATENCY in self.costs:
             step = self._adjustable(case, corrected, calibration.peers if calibration else None)
             cost, reasons, problem, times, path = self._clock(calibration, step.problem).latency(step)
-            costs[LATENCY] = _across_devices(cost, case)
+            costs[LATENCY] = _adjusted(cost, case)
+            reasons += (f"no GPU was measured at {_clock_share(case):.0%} of its clock",) * _has_odd_clock(case)
             warnings += [f"Latency is extrapolated: {'; '.join(reasons)}."] if reasons else []
             if (case.settings.devices or 1) > 1:
                 warnings.append(
@@ -143,7 +145,7 @@ class SummedPredictor:
                 steps = pooled(self.ensemble, alike, device, has_run, self.card.has_first_prior)
             for place, case, step in zip(places, alike, steps, strict=True):
                 clock = clock or self._clock(calibration, step.problem)
-                costs[place] = _across_devices(clock.latency(step).cost, case)
+                costs[place] = _adjusted(clock.latency(step).cost, case)
         return [costs[place] for place in range(len(cases))]
 
     def _clock(self, calibration: Calibration | None, example: Problem) -> Clock:
@@ -173,7 +175,18 @@ class SummedPredictor:
         return loaded
 
 
-def _across_devices(latency: Cost, case: Case) -> Cost:
+def _clock_share(case: Case) -> float:
+    return (case.settings.clock_mhz or case.device.clock_mhz) / case.device.clock_mhz
+
+
+def _has_odd_clock(case: Case) -> bool:
+    return not _LEAST_CLOCK_SHARE <= _clock_share(case) <= 1
+
+
+def _adjusted(latency: Cost, case: Case) -> Cost:
+    """For the settings that a step's kernels do not show."""
+    if _has_odd_clock(case):
+        latency = Cost(latency.value, latency.low / _ODD_CLOCK, latency.high * _ODD_CLOCK, "extrapolated")
     if (case.settings.devices or 1) == 1:
         return latency
     return replace(latency, high=latency.high + _exchange_ms(case), basis="extrapolated")

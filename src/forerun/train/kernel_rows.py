@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,9 +37,15 @@ def pools_of(corpus: Corpus, rows: NDArray[np.intp]) -> Iterator[Pool]:
 
 def _pool(corpus: Corpus, rows: NDArray[np.intp]) -> Pool:
     problems = list(map(corpus.problem, rows.tolist()))
-    arrays = {name: np.concatenate([getattr(each, name)[each.kernel_of] for each in problems]) for name in _BY_KERNEL}
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name)[each.kernel_of] for each in problems]) for name in _BY_KERNEL
+    }
     row_of = rows.repeat([len(each.kernel_of) for each in problems])
     # Later launches are issued while the first runs.
     host_s = np.concatenate([each.host_s for each in problems]) * (np.diff(row_of, prepend=-1) > 0)
-    launches = {"kernel_of": np.arange(len(row_of)), "host_s": host_s, "waits": np.zeros(len(row_of), np.bool_)}
+    launches: dict[str, Any] = {
+        "kernel_of": np.arange(len(row_of)),
+        "host_s": host_s,
+        "waits": np.zeros(len(row_of), np.bool_),
+    }
     return Pool(replace(problems[0], **arrays, **launches), row_of)

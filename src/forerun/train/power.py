@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
+from scipy.special import ndtri, stdtrit
 
 from forerun._progress import Progress
 from forerun.data.measurement import Measurement
@@ -82,7 +83,7 @@ def law_of(readings: Sequence[Reading]) -> PowerLaw:
         chips,
         runs=tuple(sorted({each.run for each in readings})),
         families=tuple(sorted({family for each in readings for family in each.families})),
-        unseen_model=_errors(readings, [each.group for each in readings]),
+        unseen_model=_for_few(_errors(readings, groups := [each.group for each in readings]), len(set(groups))),
         unseen_chip=_errors(readings, [each.chip for each in readings]) if len(chips) > 1 else None,
     )
 
@@ -133,6 +134,12 @@ def _errors(readings: Sequence[Reading], labels: Sequence[str]) -> Errors:
     factor = float(np.exp(np.quantile(misses, COVERAGE, method="weibull")))
     mape_percent = float(100 * np.abs(1 / ratios - 1).mean())
     return Errors(len(ratios), round(mape_percent, 2), round(1 / factor, 4), round(factor, 4))
+
+
+def _for_few(errors: Errors, models: int) -> Errors:
+    """Errors come by model, so a few models understate their spread, as Student's t says."""
+    power = float(stdtrit(models - 1, end := (1 + COVERAGE) / 2) / ndtri(end))
+    return replace(errors, low=round(errors.low**power, 4), high=round(errors.high**power, 4))
 
 
 def _architectures() -> dict[str, Architecture]:

@@ -21,6 +21,7 @@ _LEAST_EXACT_ROWS, _LEAST_EXACT_SHARE = 20, 0.9
 
 def fit_scales(corpus: Corpus) -> Scales:
     factors: dict[str, dict[str, float]] = {}
+    is_served = np.array([regime[3] == "serving" for regime in corpus.regimes])[corpus.regime_of]
     for name, device in corpus.devices.items():
         found = factors[name] = {}
         for column, cost in enumerate(corpus.costs):
@@ -30,8 +31,9 @@ def fit_scales(corpus: Corpus) -> Scales:
                 rows = of_models
             measured = corpus.measured[rows, column]
             found[cost] = float(np.median(measured / corpus.prior[rows, column]))
-            if cost == LATENCY and device.kind == "gpu":
-                found |= _with_host(measured, *corpus.host_and_busy_ms[rows].T.clip(1e-9))
+            # An engine's decode steps all take about as long, which would pass for waiting on the host.
+            if cost == LATENCY and device.kind == "gpu" and (issued := rows & ~is_served).any():
+                found |= _with_host(corpus.measured[issued, column], *corpus.host_and_busy_ms[issued].T)
         if device.has_data_sheet:
             found |= {name: 1.0 for name in (LATENCY, HOST) if 1 / _NEAR_ENOUGH < found.get(name, 0) < _NEAR_ENOUGH}
     return Scales(corpus.devices, factors)

@@ -48,9 +48,8 @@ def descend(task: Task, weights: Weights, forward: Forward, further_loss: Loss |
     @lru_cache(1)
     def shelf(number: int) -> NDArray[np.intp]:
         """Reading a row takes longer than learning from it, so steps draw from those in memory for a while."""
-        return np.searchsorted(
-            chances, np.random.default_rng([task.seed, number, 1]).random(SAMPLES_KEPT) * chances[-1]
-        )
+        draws = np.random.default_rng([task.seed, number, 1]).random(SAMPLES_KEPT)
+        return np.asarray(np.searchsorted(chances, draws * chances[-1]))
 
     cooling_from = int(options.steps * (1 - _COOL_DOWN_SHARE))
     while step < options.steps:
