@@ -74,6 +74,12 @@ def test_each_familys_predictor_gives_its_old_answers(family):
             assert [found[name].value, found[name].low, found[name].high] == pytest.approx(figures, rel=1e-4)
 
 
+def test_a_predictor_of_the_second_prior_gives_its_old_answers():
+    for device, figures in expected(folder := V3.with_name("v4")).items():
+        cost = forerun.predict(V3 / "step.graph.json.gz", device=device, predictor=folder / "mlp").costs["latency_ms"]
+        assert [cost.value, cost.low, cost.high] == pytest.approx(figures, rel=1e-4)
+
+
 def test_synthesised_rows_open_whole():
     dataset = Dataset(FPGA / "dataset")
     found = {row.sample_id: [row.model, row.device, row.costs, row.details["cells"]] for row in dataset.rows()}

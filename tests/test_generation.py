@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import TINY_LLAMA
 from language_models import CONFIGS, source
 
 import forerun
@@ -220,6 +221,11 @@ def test_a_small_served_step_is_near_its_weights_time_on_every_measured_gpu(tmp_
     for device in map(find_device, ("a100-sxm-80gb", "h100-sxm", "h200", "h800", "l4")):
         answer = forerun.predict(config, device=device.name, mode="generate", runtime="serving", seq=16, new_tokens=2)
         reading_ms = 2 * answer.workload.parameters / device.bandwidth_gb_s / 1e6
-        assert 0.85 * reading_ms < answer.costs["decode_step_ms"].low < answer.costs["decode_step_ms"].value < 2 * reading_ms
+        assert (
+            0.85 * reading_ms
+            < answer.costs["decode_step_ms"].low
+            < answer.costs["decode_step_ms"].value
+            < 2 * reading_ms
+        )
         assert answer.costs["prefill_ms"].value < reading_ms + 15
     assert forerun.predict(config, device="h100", clock_mhz=2400, seq=16).costs["latency_ms"].basis == "extrapolated"
