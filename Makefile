@@ -25,5 +25,5 @@ $(BIN)/python:
 
 .venv/installed-with-extras: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv; the first time, PyTorch takes a few minutes."
-	$(INSTALL) '.[dev,fpga,ray]'
+	$(INSTALL) '.[dev,fpga,mlir,ray]'
 	touch $@ .venv/installed
