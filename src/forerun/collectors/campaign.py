@@ -10,6 +10,7 @@ from typing import Any
 
 from forerun._paths import content
 from forerun._toml import read_toml_text
+from forerun.collectors.sharing import scene
 from forerun.collectors.stations import OWN_DEVICES, is_fpga
 from forerun.collectors.timing import Method
 from forerun.errors import ForerunError, did_you_mean, one_of
@@ -38,7 +39,7 @@ _NUMBERS = {  # whole numbers have whole limits
 }
 _METHOD_KEYS = tuple(item.name for item in fields(Method))
 _SETTINGS = tuple(name for name in NAMES if name not in ("stack", "sharding", "devices"))
-_SECTION_KEYS = ("model", "samples", "device", "shapes_from", "parameters", "max_gflops", "max_tensor_mb")
+_SECTION_KEYS = ("model", "samples", "device", "shapes_from", "neighbours", "parameters", "max_gflops", "max_tensor_mb")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Section:
     settings: Mapping[str, Choices] = field(default_factory=dict)
     parameters: Mapping[str, Choices] = field(default_factory=dict)
     shapes_from: tuple[str, ...] = ()
+    neighbours: tuple[str, ...] = ()  # the kinds that loads run beside; by default all
     samples: int | None = None
     device: str | None = None  # the only kind, or the only FPGA, that it runs on
     max_gflops: float | None = None
@@ -124,16 +126,19 @@ class _Reader:
         return Campaign(self._path, jobs=jobs, **values)
 
     def _section(self, table: dict[str, Any], method: dict[str, Any], start: int) -> Section:
-        lists = ("model", "shapes_from", "parameters", *_SETTINGS)
+        lists = ("model", "shapes_from", "neighbours", "parameters", *_SETTINGS)
         keys = (*_SECTION_KEYS, *_SETTINGS, *_METHOD_KEYS)
         values = self._scalars({key: value for key, value in table.items() if key not in lists}, keys, start)
         method = method | {key: values.pop(key) for key in _METHOD_KEYS if key in values}
-        for key in ("model", "shapes_from"):
+        for key in ("model", "shapes_from", "neighbours"):
             with self._at(key, start):
                 values[key] = _texts(key, table[key]) if key in table else ()
         with self._at("model", start):
             if not values["model"]:
                 raise ForerunError('these jobs have no model. Add one, like model = "timm:resnet18".')
+            if values["neighbours"] or any(model.startswith(scene.PREFIX) for model in values["model"]):
+                scene.check_section(values["model"], values["neighbours"], set(table))
+                values["device"] = "cpu"
         settings = {}
         for key in (key for key in _SETTINGS if key in table):
             with self._at(key, start):

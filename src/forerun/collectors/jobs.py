@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from forerun.collectors.sharing import scene
+from forerun.collectors.sharing.run import measured
 from forerun.collectors.stations import Station
 from forerun.collectors.timing import Method, Reading, TooSlowError
 from forerun.data.measurement import Measurement, Status
@@ -95,6 +97,8 @@ def run(job: Job, machine: Station) -> Outcome:
     """Never raises for the job's own faults: a failure is a row."""
     row, graph, device = _row(job, machine.record), None, machine.device
     try:
+        if job.model.startswith(scene.PREFIX):
+            return Outcome(measured(replace(row, details={"repeat": job.repeat})), machine.record)
         source = source_of(job.model)
         source.require_known()
         is_design = device.kind == "fpga"

@@ -11,6 +11,7 @@ from typing import Any
 from forerun.collectors.campaign import MAX_SAMPLES, Campaign, Choices, Range, Section
 from forerun.collectors.jobs import Job
 from forerun.collectors.real_shapes import kernels_of
+from forerun.collectors.sharing import scene
 from forerun.collectors.stations import is_fpga
 from forerun.devices import find_device
 from forerun.errors import ForerunError
@@ -67,6 +68,12 @@ class Plan:
         return False
 
     def _jobs_of(self, number: int, section: Section) -> Iterator[Job]:
+        if section.model[0].startswith(scene.PREFIX):
+            drawn = scene.scenes(
+                section.model, section.neighbours, section.samples or 0, f"{self._campaign.seed}:{number}"
+            )
+            yield from (Job(self._campaign.name, str(each), Settings(), section.method) for each in drawn)
+            return
         seen: set[int] = set()
         for (model, real), parameters, settings in _points(section, random.Random(f"{self._campaign.seed}:{number}")):
             if Settings.parse({"mode": settings.get("mode")}).mode != "train":
@@ -94,7 +101,7 @@ def _resolved(device: str) -> str:
 
 def _known(model: str) -> str:
     """Its one spelling. A built-in kind gets its parameters later."""
-    if model in builtin.PARAMETERS:
+    if model in builtin.PARAMETERS or model.startswith(scene.PREFIX):
         return model
     source = source_of(model)
     source.require_known()

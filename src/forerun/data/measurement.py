@@ -26,6 +26,9 @@ WHOLE_COSTS = (
     *("lut", "ff", "dsp", "cycles", "interval_cycles", "instructions", "spills"),
 )
 COSTS = REAL_COSTS + WHOLE_COSTS
+RELATIVE_PERFORMANCE = "relative_performance"  # a job's speed over its speed alone; a cost of rows with features
+# A number, a category, or a trace over time.
+Feature = float | str | tuple[float, ...]
 # Of a table of measurements, before the settings and after the costs.
 LEADING_COLUMNS = ("model", "device", "group")
 TRAILING_COLUMNS = ("status", "rebuild", "source", "run", "machine", "method", "note", "sample_id")
@@ -83,6 +86,8 @@ class Measurement:
     details: Mapping[str, Any] = field(default_factory=dict)  # threads, clocks, launches and the like
     job: str = ""  # the same on every machine that runs the campaign
     machine: str = ""  # names a record in the dataset
+    # The question, for a row that has no graph. Then its costs may have any names, and `model` is only a label.
+    features: Mapping[str, Feature] = field(default_factory=dict)
 
     @property
     def sample_id(self) -> str:

@@ -1,7 +1,7 @@
 """Rows as Parquet: the schema, and one part's bytes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from forerun.data.measurement import COSTS, REAL_COSTS, WHOLE_COSTS, Measurement
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a part with features needs it, so the others are written as 1
 
 _VERSION_KEY = b"forerun_format_version"
 _TEXT = (
@@ -38,12 +38,15 @@ SCHEMA = pa.schema(
         *((name, pa.int64()) for name in WHOLE_COSTS),
         *((name, pa.list_(pa.float64())) for name in _SAMPLES),
     ],
-    metadata={_VERSION_KEY: str(FORMAT_VERSION)},
+    metadata={_VERSION_KEY: "1"},
+)
+_WITH_FEATURES = pa.schema(
+    [*SCHEMA, ("features", pa.string()), ("targets", pa.string())], metadata={_VERSION_KEY: str(FORMAT_VERSION)}
 )
 
 
 def table_of(records: list[dict[str, Any]]) -> Any:
-    return pa.Table.from_pylist(records, SCHEMA)
+    return pa.Table.from_pylist(records, _WITH_FEATURES if any(r.get("features") for r in records) else SCHEMA)
 
 
 def timings_table(like: Measurement, models: Sequence[str], latencies_ms: Sequence[float]) -> Any:
@@ -78,17 +81,23 @@ def read_part(part: Path, columns: list[str] | None = None) -> Any:
 
 
 def record_of(row: Measurement) -> dict[str, Any]:
-    if unknown := row.costs.keys() - set(COSTS):
+    if (unknown := row.costs.keys() - set(COSTS)) and not row.features:
         raise ForerunError(f"There is no cost {min(unknown)!r}.{did_you_mean(min(unknown), COSTS)}")
-    settings = row.settings.chosen()
+    settings, costs = row.settings.chosen(), dict[str, Any](row.costs)
+    if row.features:  # whose costs need not be whole, whatever they are called
+        costs = {"targets": _packed(row.costs), "features": _packed(row.features)}
     return {
         "sample_id": row.sample_id,
         **{name: getattr(row, name) for name in (*_TEXT, *_SAMPLES)},
         "stack": settings.pop("stack", None),
         "settings": json.dumps(settings),
         "details": json.dumps(row.details),
-        **row.costs,
+        **costs,
     }
+
+
+def _packed(record: Mapping[str, Any]) -> str:
+    return json.dumps(dict(record), separators=(",", ":"), allow_nan=False)
 
 
 @lru_cache(maxsize=1024)
@@ -100,9 +109,14 @@ def measurement_of(record: dict[str, Any]) -> Measurement:
     given = {name: record[name] for name in _TEXT if record.get(name) is not None}
     given |= {name: tuple(record.get(name) or ()) for name in _SAMPLES}
     given |= {"status": Status(record["status"]), "rebuild": Rebuild(record["rebuild"])}
+    costs = {name: record[name] for name in COSTS if record.get(name) is not None}
+    if packed := record.get("features"):
+        features = json.loads(packed).items()
+        given["features"] = {name: tuple(value) if isinstance(value, list) else value for name, value in features}
+        costs = json.loads(record["targets"])
     return Measurement(
         **given,
         settings=settings_of(record["settings"], record["stack"]),
-        costs={name: record[name] for name in COSTS if record.get(name) is not None},
+        costs=costs,
         details=json.loads(record.get("details") or "{}"),
     )

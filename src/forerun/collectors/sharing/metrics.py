@@ -1,0 +1,164 @@
+"""What Linux shows any user about a job and the rest of the machine. None of it knows how fast the job runs alone."""
+
+import os
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+from forerun.collectors import host
+from forerun.data.measurement import Feature
+from forerun.errors import ForerunError
+
+STEPS, STEP_S = 12, 0.05
+WINDOW_S = STEPS * STEP_S
+_DIGITS = 3
+_CPU_TIMES = ("user", "nice", "system", "idle", "iowait", "irq", "softirq", "steal")
+_PRESSURES = ("cpu", "io", "memory")
+
+
+class _Reading(NamedTuple):
+    at_s: float
+    by_task: dict[int, dict[str, float]]  # the job's counters
+    machine: dict[str, float]  # counters too
+    levels: dict[str, float]
+
+
+def require_linux() -> None:
+    if not _read("/proc/self/schedstat"):
+        raise ForerunError("Slowdown is read from Linux's /proc/PID/schedstat, which this system lacks. Use Linux.")
+
+
+def watch(pid: int) -> dict[str, Feature] | None:
+    """One window of the process, its threads and its descendants. None if it ended first."""
+    try:
+        cpus = os.sched_getaffinity(pid)
+    except ProcessLookupError:
+        return None
+    parents, cores = dict[int, int](), os.cpu_count() or 1
+    readings = [_reading(pid, cpus, parents)]
+    for step in range(1, STEPS + 1):
+        # A reading that was late must not leave the next step too short to count anything in.
+        time.sleep(max(STEP_S / 2, readings[0].at_s + step * STEP_S - time.monotonic()))
+        readings.append(_reading(pid, cpus, parents))
+    if not all(reading.by_task for reading in readings):
+        return None
+    steps = [_step(*pair, len(cpus), cores) for pair in pairwise(readings)]
+    traces = {name: tuple(float(f"{step[name]:.{_DIGITS}g}") for step in steps) for name in steps[0]}
+    return {"machine.cpu": host.cpu_label(), "machine.cores": float(cores), "job.cores": float(len(cpus)), **traces}
+
+
+def _step(before: _Reading, after: _Reading, own_cores: int, cores: int) -> dict[str, float]:
+    elapsed_s, job = after.at_s - before.at_s, defaultdict[str, float](float)
+    for task, counters in after.by_task.items():
+        earlier = before.by_task.get(task, {})
+        for name, count in counters.items():
+            job[name] += max(0, count - earlier.get(name, 0)) / elapsed_s
+    # A child's whole time passes to its parent when it ends, and some of that has been counted.
+    gone = (before.by_task[task] for task in before.by_task.keys() - after.by_task.keys())
+    counted_s = sum(each["running_cores"] + each["ended_children_cores"] for each in gone)
+    job["ended_children_cores"] = min(own_cores, max(0, job["ended_children_cores"] - counted_s / elapsed_s))
+    job["running_cores"] += job["ended_children_cores"]
+    machine = {name: max(0, count - before.machine[name]) / elapsed_s for name, count in after.machine.items()}
+    running, waiting = job["running_cores"], job["waiting_cores"]
+    found = {f"job.{name}": rate for name, rate in job.items()} | after.levels
+    found["job.cpu_share"] = min(1, running)
+    found["job.unhindered_share"] = 1 - waiting / max(1, running + waiting)
+    for name, rate in machine.items():
+        group, _, metric = name.partition(".")
+        found[name] = rate / (own_cores if group == "own_cores" else 1 if "pressure" in metric else cores)
+    found["own_cores.others_share"] = max(0, machine["own_cores.busy_share"] - running) / own_cores
+    found["machine.others_share"] = max(0, machine["machine.busy_share"] - running) / cores
+    return found
+
+
+def _reading(pid: int, cpus: set[int], parents: dict[int, int]) -> _Reading:
+    tasks, by_task, resident_mib, at_s = list(tasks_of(pid, parents)), {}, 0.0, time.monotonic()
+    for process, task in tasks:
+        with suppress(IndexError, ValueError):  # it has just ended
+            counters, task_mib = _task_counters(process, task)
+            by_task[task], resident_mib = counters, resident_mib + task_mib
+    start_s = time.thread_time()
+    machine, levels = _machine_counters(cpus)
+    # The same work every time, so it takes longer when caches or a core's other thread are contended.
+    levels["machine.reading_us"] = 1e6 * (time.thread_time() - start_s)
+    return _Reading(at_s, by_task, machine, levels | {"job.tasks": len(by_task), "job.resident_mib": resident_mib})
+
+
+def tasks_of(pid: int, parents: dict[int, int]) -> Iterator[tuple[int, int]]:
+    """The process and the id of each thread, descendants' included. `parents` is kept, so only new ones are read."""
+    running = _ids_in("/proc")
+    for process in running - parents.keys():
+        with suppress(IndexError):
+            parents[process] = int(_read(f"/proc/{process}/stat").rpartition(")")[2].split()[1])
+    generation = {pid}
+    while generation:
+        yield from ((process, task) for process in generation for task in _ids_in(f"/proc/{process}/task"))
+        generation = {process for process in running if parents.get(process) in generation}
+
+
+def _ids_in(folder: str) -> set[int]:
+    with suppress(OSError):
+        return {int(name) for name in os.listdir(folder) if name.isdigit()}  # noqa: PTH208 (paths are slow)
+    return set()
+
+
+def _task_counters(process: int, task: int) -> tuple[dict[str, float], float]:
+    """With the resident MiB, which a process's first thread gives for all."""
+    folder, tick_s = f"/proc/{process}/task/{task}", 1 / os.sysconf("SC_CLK_TCK")
+    running_ns, waiting_ns, _ = map(int, _read(f"{folder}/schedstat").split())
+    state, *stat = _read(f"{folder}/stat").rpartition(")")[2].split()  # so field 4 of proc_pid_stat(5) is at 0
+    if state in "ZX":
+        raise ValueError
+    status, io = _numbers(_read(f"{folder}/status")), _numbers(_read(f"{folder}/io"))
+    is_first = task == process
+    counters = {
+        "running_cores": running_ns / 1e9,
+        "waiting_cores": waiting_ns / 1e9,
+        "system_cores": int(stat[11]) * tick_s,
+        "ended_children_cores": (int(stat[12]) + int(stat[13])) * tick_s * is_first,
+        "sleeps_per_s": status["voluntary_ctxt_switches"],
+        "preemptions_per_s": status["nonvoluntary_ctxt_switches"],
+        "page_faults_per_s": int(stat[6]) + int(stat[8]),
+    }
+    if io:  # not of another user's process
+        counters["io_calls_per_s"] = io["syscr"] + io["syscw"]
+        counters["io_mb_per_s"] = (io["rchar"] + io["wchar"]) / 1e6
+        counters["disk_mb_per_s"] = (io["read_bytes"] + io["write_bytes"]) / 1e6
+    return counters, status["VmRSS"] / 1024 * is_first
+
+
+def _machine_counters(cpus: set[int]) -> tuple[dict[str, float], dict[str, float]]:
+    """With the levels."""
+    stat, tick_s = _read("/proc/stat"), 1 / os.sysconf("SC_CLK_TCK")
+    by_cpu = {int(cpu): list(map(int, ticks.split())) for cpu, ticks in re.findall(r"^cpu(\d+) (.*)", stat, re.M)}
+    counters = {}
+    for group, members in (("own_cores", cpus & by_cpu.keys()), ("machine", set(by_cpu))):
+        times_s = {name: tick_s * sum(by_cpu[cpu][at] for cpu in members) for at, name in enumerate(_CPU_TIMES)}
+        counters[f"{group}.busy_share"] = sum(times_s.values()) - times_s["idle"] - times_s["iowait"] - times_s["steal"]
+        counters |= {f"{group}.{name}_share": times_s[name] for name in ("system", "iowait", "steal")}
+    counts = _numbers(stat + _read("/proc/vmstat"), "ctxt|intr|procs_running|procs_blocked|pgfault|pgpgin|pgpgout")
+    counters["machine.switches_per_s"], counters["machine.interrupts_per_s"] = counts["ctxt"], counts["intr"]
+    counters["machine.page_faults_per_s"] = counts["pgfault"]
+    counters["machine.disk_mb_per_s"] = (counts["pgpgin"] + counts["pgpgout"]) * 1024 / 1e6
+    for kind in _PRESSURES:
+        if stalled_us := re.search(r"total=(\d+)", _read(f"/proc/pressure/{kind}")):
+            counters[f"machine.{kind}_pressure"] = int(stalled_us[1]) / 1e6
+    runnable = max(0, counts["procs_running"] - 1)  # without the reader
+    return counters, {
+        "machine.runnable": runnable / len(by_cpu),
+        "machine.blocked": counts["procs_blocked"] / len(by_cpu),
+    }
+
+
+def _numbers(text: str, names: str = r"\w+") -> Counter[str]:
+    return Counter({name: int(number) for name, number in re.findall(rf"^({names}):?\s+(\d+)", text, re.M)})
+
+
+def _read(path: str) -> str:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123 (paths are slow)
+        return file.read().decode(errors="replace")
+    return ""
