@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 def place_of(device: Any, panel: Panel | None = None) -> "Device | Machine":
     """A described device, this machine's own, or one that the chosen predictor knows."""
+    if isinstance(device, Device):
+        return device
     is_torch_device = type(device).__module__ == "torch"
     if is_torch_device or (isinstance(device, str) and re.fullmatch(r"cpu|cuda(:\d+)?", device.strip().lower())):
         from forerun.collectors.machine import Machine

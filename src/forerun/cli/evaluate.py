@@ -65,17 +65,11 @@ def score(
 ) -> None:
     """Check a file of predictions, score it, and say where it would rank."""
     from forerun.cli import scores
-    from forerun.eval.labels import MissingDataError, labels_of
-    from forerun.eval.predictions import read_predictions
     from forerun.eval.task import find_task
+    from forerun.eval.trial import trial_of_file
 
     _require_folder(entries)
-    predictions = read_predictions(found := find_task(task), file)
-    try:
-        labels = labels_of(found)
-    except MissingDataError as error:
-        raise ForerunError(f"The ids and format of {file} are right, but it cannot be scored. {error}") from error
-    scores.show_trial(found, labels, predictions, None, entries, as_json)
+    scores.show_trial(trial_of_file(find_task(task), file, entries), as_json)
 
 
 @app.command()
@@ -91,6 +85,7 @@ def run(
     from forerun.cli import scores
     from forerun.eval.labels import labels_of
     from forerun.eval.task import find_task
+    from forerun.eval.trial import trial_of
     from forerun.train.pipeline import require_writable
 
     if (predictor is None) == (family is None):
@@ -103,7 +98,7 @@ def run(
     ran = _ran(found := find_task(task), predictor, family)
     if out:
         ran.predictions.write(found, out)
-    scores.show_trial(found, labels_of(found), ran.predictions, ran.ms_per_prediction, entries, as_json)
+    scores.show_trial(trial_of(found, labels_of(found), ran.predictions, ran.ms_per_prediction, entries), as_json)
 
 
 def _ran(task: "Task", predictor: str | None, family: str | None) -> "Ran":

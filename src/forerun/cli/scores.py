@@ -5,21 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from forerun._text import aligned, noted, printable
 from forerun.cli.console import print_json, print_lines
 from forerun.eval import wording
-from forerun.eval.entries import Entry, EntryCard
+from forerun.eval.entries import Entry
 from forerun.eval.labels import Labels, MissingDataError, datasets_of
 from forerun.eval.leaderboard import Board, Standing, board_of
 from forerun.eval.metrics import METRICS
-from forerun.eval.predictions import Predictions
-from forerun.eval.scoring import score
 from forerun.eval.task import Task
-from forerun.models.costs import floor_of
-
-_SUSPECT_FACTOR = 30
+from forerun.eval.trial import Trial, doubts_of_unit, standing_record
 
 
 def task_record(task: Task) -> dict[str, Any]:
@@ -46,19 +40,12 @@ def task_lines(records: Sequence[dict[str, Any]]) -> list[str]:
     return shown
 
 
-def show_trial(
-    task: Task, labels: Labels, predictions: Predictions, ms: float | None, root: Path, as_json: bool
-) -> None:
-    """Predictions that are not entered."""
-    card = EntryCard(task.name, task.pin.digest, ms_per_prediction=ms or None)
-    board = board_of(task, root, (labels, ""))
-    standing = board.standing_of(Entry("", card, predictions, score(task, labels, predictions)))
-    notes = [*predictions.notes, *_doubts_of_unit(task, labels, predictions), *board.notes]
+def show_trial(trial: Trial, as_json: bool) -> None:
     if as_json:
-        print_json(_record(task, standing) | {"warnings": notes})
+        print_json(trial.to_dict())
     else:
-        rank = _rank(standing, "It would rank", len(board.standings) + 1)
-        print_lines([*_score_lines(task, standing), "", rank, *_notes(notes)])
+        rank = _rank(trial.standing, "It would rank", trial.rivals + 1)
+        print_lines([*_score_lines(trial.task, trial.standing), "", rank, *_notes(trial.notes)])
 
 
 def show_submitted(
@@ -68,32 +55,12 @@ def show_submitted(
     lines = []
     if labels:
         standing = (board := board_of(task, folder.parents[1], (labels, ""))).standing_of(entry)
-        record, notes = _record(task, standing), [*notes, *_doubts_of_unit(task, labels, entry.predictions)]
+        record, notes = standing_record(task, standing), [*notes, *doubts_of_unit(task, labels, entry.predictions)]
         lines = [*_score_lines(task, standing), "", _rank(standing, "It ranks", len(board.standings))]
     if as_json:
         print_json(record | {"name": entry.name, "status": entry.status, "folder": str(folder), "warnings": notes})
     else:
         print_lines([*lines, printable(f"Wrote {folder}, ready for a pull request."), *_notes(notes)])
-
-
-def _doubts_of_unit(task: Task, labels: Labels, predictions: Predictions) -> list[str]:
-    ratios = {
-        c: np.median(predictions.columns[c] + floor_of(c)) / np.median(labels[c] + floor_of(c)) for c in task.spec.costs
-    }
-    return [
-        f"The usual {cost} is {ratio:.3g} times the measured one. Check its unit."
-        for cost, ratio in ratios.items()
-        if not 1 / _SUSPECT_FACTOR < ratio < _SUSPECT_FACTOR
-    ]
-
-
-def _record(task: Task, standing: Standing) -> dict[str, Any]:
-    return (
-        {"task": task.name, "version": task.spec.version}
-        | standing.scores.to_dict(task)
-        | {"ms_per_prediction": standing.entry.card.ms_per_prediction}
-        | {"rank": standing.rank, "tied_with": standing.tied_with}
-    )
 
 
 def _rank(standing: Standing, verb: str, count: int) -> str:

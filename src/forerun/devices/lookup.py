@@ -44,7 +44,7 @@ def find_device(name_or_path: str | os.PathLike[str]) -> Device:
     if device := _by_name(name):
         return device
     # A user's file is read anew each time, since it may have been edited.
-    if _looks_like_path(name) or os.path.exists(name):  # noqa: PTH110 (Path.exists raises on a long name)
+    if looks_like_path(name) or os.path.exists(name):  # noqa: PTH110 (Path.exists raises on a long name)
         return read_device(Path(name))
     raise UnknownDeviceError(name)
 
@@ -60,13 +60,13 @@ def catalogue() -> tuple[Device, ...]:
     return tuple(map(_load, _files()))
 
 
-def _looks_like_path(name: str) -> bool:
+def looks_like_path(name: str) -> bool:
     return name.casefold().endswith(".toml") or "/" in name or "\\" in name
 
 
 @lru_cache(maxsize=256)
 def _by_name(name: str) -> Device | None:
-    if _looks_like_path(name):
+    if looks_like_path(name):
         return None
     key = _key(name)
     # Parsing the whole catalogue would slow start-up, so the files with the likeliest names go first.

@@ -39,6 +39,18 @@ def graph_for(source: Source, settings: Settings, target: Target, warn: Callable
     return graph
 
 
+def trim(most_bytes: int) -> None:
+    """Remove the oldest graphs, until the rest take no more than that."""
+    entries = []
+    for path in (home() / "cache" / "graphs").glob("[!.]*"):
+        with suppress(OSError):
+            entries.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (most_bytes := most_bytes - size) < 0:
+            with suppress(OSError):
+                path.unlink()
+
+
 def _read(path: Path) -> Graph | None:
     """An entry is one line of JSON that stamps the model's source files, then the graph."""
     try:

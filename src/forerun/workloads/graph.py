@@ -7,6 +7,7 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +20,8 @@ from forerun.workloads.generation.record import Generation
 FORMAT_VERSION = 3
 _VERSION_WITHOUT_GENERATION = 2  # such graphs keep their bytes, and so the hashes that tasks pin
 SUFFIX = ".graph.json.gz"
-MAX_OPS = 1_000_000
-MAX_UNPACKED_BYTES = 512 * 2**20
+MAX_OPS = ContextVar("MAX_OPS", default=1_000_000)  # a server sets fewer
+_MAX_UNPACKED_BYTES = 512 * 2**20  # of a million operators
 BEFORE_THE_STEP = -1
 STORAGE_ROLES = ("parameter", "buffer", "input", "activation", "kv_cache", "gradient", "optimizer")
 
@@ -163,13 +164,17 @@ class Graph:
 
     @classmethod
     def from_bytes(cls, packed: bytes, origin: str) -> "Graph":
+        most_ops = MAX_OPS.get()
+        most_bytes = max(2**20, _MAX_UNPACKED_BYTES * most_ops // 1_000_000)
         try:
-            text = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(MAX_UNPACKED_BYTES + 1)
-            if len(text) > MAX_UNPACKED_BYTES:
-                raise ForerunError(f"{origin} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB, the limit.")
+            text = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most_bytes + 1)
+            if len(text) > most_bytes:
+                raise ForerunError(f"{origin} unpacks to over {most_bytes >> 20} MiB, the limit.")
             record = json.loads(text)
             if record["format_version"] > FORMAT_VERSION:
                 raise ForerunError(f"{origin} is in a newer graph format. Upgrade Forerun to open it.")
+            if len(record["ops"]) > most_ops:
+                raise ForerunError(f"{origin} has {len(record['ops']):,} operators, and the limit is {most_ops:,}.")
             return cls._from_record(record)
         except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, RecursionError) as error:
             raise ForerunError(f"{origin} is damaged or is not a graph. Capture the model again.") from error

@@ -1,22 +1,15 @@
-"""Lays out the site's files. Every page is rendered with escaping on, so an entry's text stays text."""
+"""Lays out the site's files in a folder."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from forerun._paths import write_atomically
 from forerun._progress import Progress
-from forerun.data.sources import public_sources
 from forerun.errors import ForerunError
-from forerun.eval import wording
 from forerun.eval.leaderboard import Board
-from forerun.eval.metrics import METRICS
-from forerun.eval.site import plots
+from forerun.eval.site.rendering import Site
 
-_PAGES = Path(__file__).parent / "pages"
 _MANIFEST = ".forerun-site"  # what was written, so that the next run removes nothing else
 
 
@@ -40,28 +33,12 @@ def write_site(boards: Sequence[Board], out: Path, progress: Progress) -> None:
 
 
 def _files(boards: Sequence[Board], progress: Progress) -> Iterator[tuple[str, bytes]]:
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_PAGES), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    pages.globals.update(wording=wording, METRICS=METRICS, boards=boards, sources=public_sources())
-
-    def page(name: str, **given: Any) -> bytes:
-        return pages.get_template(name).render(given).encode("utf-8", "replace")
-
-    yield from ((name, (_PAGES / name).read_bytes()) for name in ("style.css", "sort.js"))
-    yield "index.html", page("overview.html", root="", board=None)
+    site = Site([board.task.name for board in boards])
+    yield from site.overview(boards).items()
     for done, board in enumerate(boards):
         progress("Drawing", done, len(boards))
-        folder, drawn = f"tasks/{board.task.name}", plots.of_task(board)
-        yield from ((f"{folder}/{name}", image) for name, image in drawn.items())
-        yield (
-            f"{folder}/index.html",
-            page("task.html", root="../../", board=board, drawn=drawn, axis=plots.axis_of(board)),
-        )
+        folder = f"tasks/{board.task.name}"
+        yield from ((f"{folder}/{name}", file) for name, file in site.task(board).items())
         for standing in board.standings:
-            inner, drawn = f"{folder}/entries/{standing.entry.name}", plots.of_entry(board, standing)
-            yield from ((f"{inner}/{name}", image) for name, image in drawn.items())
-            yield (
-                f"{inner}/index.html",
-                page("entry.html", root="../../../../", board=board, standing=standing, drawn=drawn),
-            )
+            inner = f"{folder}/entries/{standing.entry.name}"
+            yield from ((f"{inner}/{name}", file) for name, file in site.entry(board, standing).items())

@@ -20,7 +20,7 @@ from forerun.workloads.frontends.source import Source
 from forerun.workloads.frontends.zoos import TimmSource, TorchvisionSource
 from forerun.workloads.graph import SUFFIX
 
-__all__ = ["Source", "source_of"]
+__all__ = ["Source", "named_source", "source_of"]
 
 _HLS4ML_CONFIG = "hls4ml_config.yml"  # in a project's folder
 _FORMS = (
@@ -31,25 +31,15 @@ _FORMS = (
 
 def source_of(model: Any, examples: Any = None) -> Source:
     """Resolve a MODEL string, a path or a live module. `examples` are inputs with the batch dimension."""
+    if isinstance(model, Source):
+        return model
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
         return ModuleSource(model, examples)
     if not isinstance(model, str | os.PathLike):
         raise ForerunError(f"Cannot predict a {type(model).__name__}. Pass an nn.Module, or {_FORMS}.")
     spec = str(os.fspath(model)).strip()
-    prefix, _, name = spec.partition(":")
-    match prefix.lower() if name else None:
-        case "timm":
-            return TimmSource(name.strip(), examples)
-        case "torchvision":
-            return TorchvisionSource(name.strip(), examples)
-        case "kernel" | "generated" | "chain" | "nas":
-            return BuiltinSource(spec, examples)
-        case "circuit":
-            from forerun.workloads.frontends.outline import OutlineSource
-
-            return OutlineSource(spec)
-        case "hf":
-            return HuggingFaceSource(spec, fetch_config(name.strip()), examples)
+    if named := named_source(spec, examples):
+        return named
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", spec):
         return FileSource(spec, Path(match[1]).expanduser(), match[2] or "", examples)
     if spec.endswith(SUFFIX):
@@ -74,6 +64,25 @@ def source_of(model: Any, examples: Any = None) -> Source:
 
             return OnnxSource(spec, path, examples)
     raise ForerunError(f"Cannot tell what model {spec!r} is.{_suggestion(spec)} Use {_FORMS}.")
+
+
+def named_source(spec: str, examples: Any = None) -> Source | None:
+    """For a MODEL like timm:resnet50, which is no file of the user's. None for any other."""
+    prefix, _, name = spec.partition(":")
+    match prefix.lower() if name else None:
+        case "timm":
+            return TimmSource(name.strip(), examples)
+        case "torchvision":
+            return TorchvisionSource(name.strip(), examples)
+        case "kernel" | "generated" | "chain" | "nas":
+            return BuiltinSource(spec, examples)
+        case "circuit":
+            from forerun.workloads.frontends.outline import OutlineSource
+
+            return OutlineSource(spec)
+        case "hf":
+            return HuggingFaceSource(spec, fetch_config(name.strip()), examples)
+    return None
 
 
 def _suggestion(spec: str) -> str:

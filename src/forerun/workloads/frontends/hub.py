@@ -21,7 +21,8 @@ _USE_LOCAL = "or pass a local config.json as the model"
 def fetch_config(repo: str) -> dict[str, Any]:
     """A copy serves for a day, and for longer while the hub is out of reach. `REPO@REVISION` pins a revision."""
     name, _, revision = repo.partition("@")
-    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII) or len(revision) > 60:
+    is_revision = len(revision) <= 60 and ".." not in revision and not revision.startswith(("/", "\\"))  # no path
+    if not (is_revision and re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII)):
         raise ForerunError(f"{repo!r} is not a hub repository's name. Write it like hf:openai-community/gpt2.")
     kept = home() / "cache" / "hub" / f"{urllib.parse.quote(repo, safe='')}.json"
     with suppress(OSError, ForerunError):

@@ -1,5 +1,7 @@
 """A graph that was captured earlier."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
 from forerun.errors import ForerunError
@@ -30,4 +32,22 @@ class SavedGraphSource(Source):
                     f"--{name.replace('_', '-')} was fixed when {self.name} was captured. "
                     "Leave it out, or ask about the model itself."
                 )
-        return self._graph
+        graph, foreign = self._graph, _foreign_kernels(self._graph, target)
+        if not foreign or self.is_served:
+            return graph
+        warning = (
+            f"The graph was captured for another device or stack: this one would not run {foreign[0]}. "
+            "Capture it again with this --device."
+        )
+        return replace(graph, step=replace(graph.step, is_guessed=True), warnings=(*graph.warnings, warning))
+
+
+def _foreign_kernels(graph: Graph, target: Target) -> list[str]:
+    """Those that PyTorch chose for the graph's own target, and cannot choose for this one."""
+
+    def is_foreign(kind: str) -> bool:
+        if fused := re.match(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", kind):
+            return ("cpu" if fused[2] else fused[1]) not in target.attention_kernels
+        return "cudnn" in kind and target.kind == "cpu"
+
+    return sorted(filter(is_foreign, {op.kind for op in graph.ops}))

@@ -150,8 +150,8 @@ class Recorder(TorchDispatchMode):
         outputs: list[torch.Tensor],
         attrs: tuple[tuple[str, Any], ...],
     ) -> None:
-        if len(self.ops) >= MAX_OPS:
-            raise LimitError(f"the step has over {MAX_OPS:,} operators, which is the limit")
+        if len(self.ops) >= (most := MAX_OPS.get()):
+            raise LimitError(f"the step has over {most:,} operators, which is the limit")
         module = self.module
         if self.phase == "forward":
             # Autograd has just numbered this operator's backward node.

@@ -28,7 +28,7 @@ _NOW_INPUTS = {
 }
 
 
-def read(content: bytes, path: Path) -> Model:
+def read(content: bytes, path: Path, reads_beside: bool = True) -> Model:
     proto = _parsed(content, path)
     graph = proto.graph
     if len(graph.node) > MAX_NODES or len(graph.initializer) + len(graph.input) > MAX_TENSORS:
@@ -42,7 +42,7 @@ def read(content: bytes, path: Path) -> Model:
     if opset < OLDEST_OPSET:
         raise ForerunError(f"{path} uses opset {opset}. Convert it to {OLDEST_OPSET} or later: onnx.version_converter.")
     model = Model(opset, outputs=[output.name for output in graph.output])
-    tensors = Tensors(path.parent, model)
+    tensors = Tensors(path.parent if reads_beside else None, model)
     for tensor in graph.initializer:
         model.constants[tensor.name] = tensors.read(tensor, tensor.name)
     model.learned = {name for name, array in model.constants.items() if is_float(array)}

@@ -23,8 +23,8 @@ MAX_FILE_BYTES = 2**31  # protobuf's own limit
 class OnnxSource(TorchSource):
     build_remedy = "Check the file with onnx.checker, or export it again."
 
-    def __init__(self, name: str, path: Path, examples: Any = None) -> None:
-        self._path = path
+    def __init__(self, name: str, path: Path, examples: Any = None, *, reads_beside: bool = True) -> None:
+        self._path, self._reads_beside = path, reads_beside
         content = _content(path)
         # Copies of a file that points to external data ("location") may each lie beside other data.
         folder = str(path.parent.resolve()) if b"\n\x08location" in content else None
@@ -34,7 +34,7 @@ class OnnxSource(TorchSource):
     def _model(self) -> "Model":
         from forerun.workloads.frontends.onnx_file import folding, fusions, reading
 
-        model = reading.read(_content(self._path), self._path)
+        model = reading.read(_content(self._path), self._path, self._reads_beside)
         folding.fold(model)
         fusions.fuse(model)
         return model

@@ -24,9 +24,10 @@ def check_size(shape: Sequence[int], name: str) -> None:
 
 
 class Tensors:
-    def __init__(self, folder: Path, model: Model) -> None:
+    def __init__(self, folder: Path | None, model: Model) -> None:
+        """With no folder, external data is refused."""
         self.absent: set[str] = set()
-        self._folder = folder.resolve()
+        self._folder = folder and folder.resolve()
         self._model = model
         self._files: dict[str, Array | None] = {}
 
@@ -69,6 +70,11 @@ class Tensors:
         return self._files[location]
 
     def _map(self, location: str) -> Array | None:
+        if self._folder is None:
+            raise ForerunError(
+                "The model keeps its weights as external data, which is not read here. Run `forerun capture` on it, "
+                "and send the graph."
+            )
         path = (self._folder / location).resolve()
         if not path.is_relative_to(self._folder) or (path.exists() and not path.is_file()):
             raise ForerunError(

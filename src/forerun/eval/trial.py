@@ -1,0 +1,68 @@
+"""Predictions that are scored and placed on a board, but not entered."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forerun.errors import ForerunError
+from forerun.eval.entries import Entry, EntryCard
+from forerun.eval.labels import Labels, MissingDataError, labels_of
+from forerun.eval.leaderboard import Standing, board_of
+from forerun.eval.predictions import Predictions, read_predictions
+from forerun.eval.scoring import score
+from forerun.eval.task import Task
+from forerun.models.costs import floor_of
+
+_SUSPECT_FACTOR = 30
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: Task
+    standing: Standing
+    rivals: int
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return standing_record(self.task, self.standing) | {"warnings": list(self.notes)}
+
+
+def trial_of(task: Task, labels: Labels, predictions: Predictions, ms: float | None, root: Path) -> Trial:
+    """Among the shipped entries and those under `root`."""
+    card = EntryCard(task.name, task.pin.digest, ms_per_prediction=ms or None)
+    board = board_of(task, root, (labels, ""))
+    standing = board.standing_of(Entry("", card, predictions, score(task, labels, predictions)))
+    notes = (*predictions.notes, *doubts_of_unit(task, labels, predictions), *board.notes)
+    return Trial(task, standing, len(board.standings), notes)
+
+
+def trial_of_file(task: Task, file: str | os.PathLike[str], root: Path) -> Trial:
+    predictions = read_predictions(task, file)
+    try:
+        labels = labels_of(task)
+    except MissingDataError as error:
+        raise ForerunError(f"The ids and format of {file} are right, but it cannot be scored. {error}") from error
+    return trial_of(task, labels, predictions, None, root)
+
+
+def doubts_of_unit(task: Task, labels: Labels, predictions: Predictions) -> list[str]:
+    ratios = {
+        c: np.median(predictions.columns[c] + floor_of(c)) / np.median(labels[c] + floor_of(c)) for c in task.spec.costs
+    }
+    return [
+        f"The usual {cost} is {ratio:.3g} times the measured one. Check its unit."
+        for cost, ratio in ratios.items()
+        if not 1 / _SUSPECT_FACTOR < ratio < _SUSPECT_FACTOR
+    ]
+
+
+def standing_record(task: Task, standing: Standing) -> dict[str, Any]:
+    return (
+        {"task": task.name, "version": task.spec.version}
+        | standing.scores.to_dict(task)
+        | {"ms_per_prediction": standing.entry.card.ms_per_prediction}
+        | {"rank": standing.rank, "tied_with": standing.tied_with}
+    )
