@@ -10,7 +10,7 @@ from forerun._version import __version__ as __version__
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
-    from forerun.api import compare, fit, measure, predict, sweep
+    from forerun.api import capture, compare, fit, measure, predict, sweep
     from forerun.compared import Comparison
     from forerun.fitted import Fit
     from forerun.measured import Measured
@@ -29,6 +29,7 @@ __all__ = [
     "Prediction",
     "Scorer",
     "Sweep",
+    "capture",
     "compare",
     "fit",
     "measure",
@@ -45,6 +46,7 @@ _MODULES = {
     "Scorer": "scorer",
     "Captured": "scorer",
     "Comparison": "compared",
+    "capture": "api",
     "compare": "api",
     "fit": "api",
     "measure": "api",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.design_prediction import DesignPrediction
 from forerun.devices import Device, UnknownDeviceError, find_device, fpga_of
+from forerun.drawing import Drawing
 from forerun.errors import ForerunError
 from forerun.generation_prediction import KV_CACHE, GenerationPrediction, assumptions_of
 from forerun.models.case import Case
@@ -15,7 +16,6 @@ from forerun.models.costs import LATENCY
 from forerun.models.generation import flops_of, prefill_case
 from forerun.models.panel import Panel
 from forerun.models.predictor import Cost, Timing
-from forerun.plot import Drawing
 from forerun.prediction import Prediction, Workload
 from forerun.workloads.cache import graph_for
 from forerun.workloads.frontends import Source, source_of

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from forerun._asking import Asker, own_part, place_of, question_of
+from forerun._capturing import USUAL_DEVICE, SavedGraph, save_graph
 from forerun._fitting import find_fit
 from forerun._prices import PRICE, checked_price, price_in, priced
 from forerun._progress import Progress, silent
@@ -130,6 +131,20 @@ def fit(
         ForerunError: For bad input, naming the cause and the remedy.
     """
     return find_fit(*_asker(model, inputs, device, predictor, settings), find)
+
+
+def capture(model: Any, inputs: Any = None, *, out: _Path, device: _Path | None = None, **settings: Any) -> SavedGraph:
+    """Save one step of `model` as a graph with no weights and no code, which is a MODEL for `predict` and the service.
+
+    Args:
+        model, inputs, **settings: As for `predict`. The graph fixes them.
+        out: The file. ".graph.json.gz" is added to a name that lacks it.
+        device: PyTorch chooses some kernels by it. Default: an A100, whose choices suit every GPU since.
+
+    Raises:
+        ForerunError: For bad input, naming the cause and the remedy.
+    """
+    return save_graph(*_asker(model, inputs, device or USUAL_DEVICE, None, settings), out)
 
 
 def measure(

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from forerun._text import aligned, in_binary_units, noted, printable, scaled, significant
+from forerun.drawing import Drawing
 from forerun.errors import ForerunError
 from forerun.models.memory.verdict import Verdict
 from forerun.models.predictor import Cost, LayerCost, MemoryUse
-from forerun.plot import Drawing, save_plot
+from forerun.plot import save_plot
 
 _LAYERS_SHOWN = 6
 _LAYERS_IN_JSON = 20

@@ -9,7 +9,21 @@ import typer
 
 from forerun import __version__
 from forerun._text import printable
-from forerun.cli import calibrate, collect, compare, data, devices, evaluate, fit, measure, predict, sweep, train
+from forerun.cli import (
+    calibrate,
+    capture,
+    collect,
+    compare,
+    data,
+    devices,
+    evaluate,
+    fit,
+    measure,
+    predict,
+    serve,
+    sweep,
+    train,
+)
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +31,8 @@ app.command()(predict.predict)
 app.command()(compare.compare)
 app.command()(fit.fit)
 app.command()(sweep.sweep)
+app.command()(capture.capture)
+app.command()(serve.serve)
 app.command()(measure.measure)
 app.command()(collect.collect)
 app.command()(devices.devices)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from forerun.cli.console import JsonFlag, print_json, progress_shown
+from forerun.cli.console import JsonFlag, print_answer, progress_shown
 from forerun.cli.options import MODEL_HELP, PredictorOption, option, with_settings
 from forerun.errors import ForerunError
 
@@ -70,10 +70,7 @@ def compare(
         )
         if picture:
             found.plot(picture)
-    if as_json:
-        print_json(found.to_dict())
-    else:
-        print(found)
+    print_answer(found, as_json)
 
 
 def _only(name: str, values: list[Any]) -> Any:

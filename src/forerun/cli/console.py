@@ -21,6 +21,10 @@ def print_json(record: Any, file: Any = None) -> None:
     print(json.dumps(record, allow_nan=False), file=file, flush=True)
 
 
+def print_answer(answer: Any, as_json: bool) -> None:
+    print_json(answer.to_dict()) if as_json else print(answer)
+
+
 def print_lines(lines: Iterable[str]) -> None:
     print("\n".join(lines))
 

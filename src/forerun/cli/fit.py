@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.cli.console import JsonFlag, print_json, progress_shown
+from forerun.cli.console import JsonFlag, print_answer, progress_shown
 from forerun.cli.options import DEVICE_HELP, MODEL_HELP, PlotOption, PredictorOption, option, with_settings
 
 
@@ -29,7 +29,4 @@ def fit(
         found = api.fit(model, device=device, find=find, predictor=predictor, **settings)
         if picture:
             found.prediction.plot(picture)
-    if as_json:
-        print_json(found.to_dict())
-    else:
-        print(found)
+    print_answer(found, as_json)

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from forerun._text import aligned, in_binary_units, printable, significant
+from forerun._text import aligned, in_binary_units, noted, printable, significant
 from forerun.cli.console import JsonFlag, print_json, print_lines, progress_shown
 from forerun.cli.options import DEVICE_HELP, MODEL_HELP, PlotOption, PredictorOption, option, with_settings
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
+    from forerun.budgets import Budget, Check
     from forerun.generation_prediction import GenerationPrediction
     from forerun.prediction import Prediction
 
+_OVER_BUDGET = 3  # an exit status: 1 is a table's failed row, and 2 is bad input
 _HEADER = [
     "Model",
     "Device",
@@ -50,6 +52,9 @@ def predict(
     price_per_hour: Annotated[
         float | None, option("PRICE", "Of one device. Gives the cost of a million samples or tokens.")
     ] = None,
+    require: Annotated[
+        list[str] | None, option("BUDGET", "Like 'latency_ms<20' or fits; repeatable. Exit status 3 if one is broken.")
+    ] = None,
     plot: PlotOption = None,
     predictor: PredictorOption = None,
     as_json: JsonFlag = False,
@@ -58,10 +63,14 @@ def predict(
     """Predict a model's latency, memory and energy on a GPU or CPU, or its resources and cycles on an FPGA."""
     if (model is None) == (table is None):
         raise ForerunError("Give either a MODEL or --table FILE, like: forerun predict timm:resnet50 --device rtx4090")
+    from forerun.budgets import Budget
+
+    budgets = [Budget.parse(text) for text in require or ()]
     if table is not None:
         if plot is not None:
             raise ForerunError("--plot draws one question. Leave out --plot or --table.")
-        _predict_table(table, settings | {"device": device, "price_per_hour": price_per_hour}, predictor, as_json)
+        defaults = settings | {"device": device, "price_per_hour": price_per_hour}
+        _predict_table(table, defaults, predictor, budgets, as_json)
         return
     from forerun import api
     from forerun.plot import checked_path
@@ -72,13 +81,35 @@ def predict(
         prediction = api.predict(model, device=device, predictor=predictor, price_per_hour=price_per_hour, **settings)
         if picture:
             prediction.plot(picture)
+    checks = [budget.check(prediction) for budget in budgets]
     if as_json:
-        print_json(prediction.to_dict())
+        print_json(_record(prediction, checks))
     else:
-        print(prediction)
+        print_lines([str(prediction), *(("", *noted("Budgets", list(map(str, checks)))) if checks else ())])
+    _stop_if_broken(checks)
 
 
-def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, as_json: bool) -> None:
+def _record(answer: "Prediction", checks: list["Check"]) -> dict[str, Any]:
+    return answer.to_dict() | ({"budgets": [check.to_dict() for check in checks]} if checks else {})
+
+
+def _stop_if_broken(checks: list["Check"]) -> None:
+    """On standard error too, since a CI job's JSON often goes to a file."""
+    if broken := dict.fromkeys(check.budget for check in checks if not check.is_met):
+        print(printable(f"Over budget: {', '.join(broken)}"), file=sys.stderr)
+        raise typer.Exit(_OVER_BUDGET)
+
+
+def _checked(answer: "Prediction | ForerunError", budgets: list["Budget"]) -> "list[Check] | ForerunError":
+    try:
+        return answer if isinstance(answer, ForerunError) else [budget.check(answer) for budget in budgets]
+    except ForerunError as error:
+        return error
+
+
+def _predict_table(
+    path: str, defaults: dict[str, Any], predictor: str | None, budgets: list["Budget"], as_json: bool
+) -> None:
     from forerun import api
     from forerun.design_prediction import DesignPrediction
     from forerun.generation_prediction import GenerationPrediction
@@ -87,13 +118,18 @@ def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, a
     rows, generations, designs = [_HEADER], [_GENERATION_HEADER], [_DESIGN_HEADER]
     latest = rows  # a row that fails stays after the one before it
     notes: dict[str, int] = {}
+    every_check: list[Check] = []
     with progress_shown("Predicting") as progress, redirect_stdout(sys.stderr):
         for answer in api.predict_table(path, defaults, predictor, progress):
-            failed |= isinstance(answer, ForerunError)
+            if isinstance(checks := _checked(answer, budgets), ForerunError):
+                answer, checks, failed = checks, [], True
+            every_check += checks
             if as_json:
-                print_json({"error": str(answer)} if isinstance(answer, ForerunError) else answer.to_dict(), results)
+                record = {"error": str(answer)} if isinstance(answer, ForerunError) else _record(answer, checks)
+                print_json(record, results)
                 continue
             cells, said = ([], [str(answer)]) if isinstance(answer, ForerunError) else _row(answer)
+            said += [str(check) for check in checks if not (check.is_met and check.is_sure)]
             marks = " ".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in said)
             if isinstance(answer, DesignPrediction):
                 designs.append([*_design_row(answer), marks])
@@ -110,6 +146,7 @@ def _predict_table(path: str, defaults: dict[str, Any], predictor: str | None, a
         print_lines([line for part in (*parts, footnotes) if part for line in ("", *part)][1:])
     if failed:
         raise typer.Exit(1)
+    _stop_if_broken(every_check)
 
 
 def _row(answer: "Prediction") -> tuple[list[str], list[str]]:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli.console import JsonFlag, print_json, progress_shown
+from forerun.cli.console import JsonFlag, print_answer, progress_shown
 from forerun.cli.options import MODEL_HELP, PredictorOption, option
 
 
@@ -36,7 +36,4 @@ def sweep(
         found = api.sweep(model, device=device, precision=precisions, reuse=factors, predictor=predictor, **settings)
         if picture:
             found.plot(picture)
-    if as_json:
-        print_json(found.to_dict())
-    else:
-        print(found)
+    print_answer(found, as_json)

@@ -40,8 +40,16 @@ class CostColumn(NamedTuple):
 
 def names_a_cost(column: str) -> bool:
     """With a unit that the cost can have."""
-    match = _HEADING.fullmatch(column)
-    return match is not None and (match[2] or "") in _stem_and_units(_BY_STEM[match[1]])[1]
+    return cost_in_unit(column) is not None
+
+
+def cost_in_unit(heading: str, unit: str = "") -> tuple[str, float] | None:
+    """The cost, and the factor into its own unit. `unit` takes the place of any in the heading."""
+    if not (match := _HEADING.fullmatch(heading)):
+        return None
+    units = _stem_and_units(cost := _BY_STEM[match[1]])[1]
+    is_known = (match[2] is None or match[2] in units) and (unit := unit or match[2] or "") in units
+    return (cost, units[unit]) if is_known else None
 
 
 def cost_columns(columns: Sequence[str]) -> tuple[list[CostColumn], list[str]]:

@@ -41,7 +41,7 @@ def find_device(name_or_path: str | os.PathLike[str]) -> Device:
     name = name_or_path.strip()
     if not name:
         raise ForerunError(f"No device is named. {_REMEDY}")
-    if device := _by_name(name):
+    if device := catalogue_device(name):
         return device
     # A user's file is read anew each time, since it may have been edited.
     if looks_like_path(name) or os.path.exists(name):  # noqa: PTH110 (Path.exists raises on a long name)
@@ -51,7 +51,7 @@ def find_device(name_or_path: str | os.PathLike[str]) -> Device:
 
 def fpga_of(part: str) -> Device | None:
     """From a part's name in someone's file, which is never taken for a path."""
-    device = _by_name(part.strip()[:100])
+    device = catalogue_device(part.strip()[:100])
     return device if device and device.kind == "fpga" else None
 
 
@@ -65,7 +65,8 @@ def looks_like_path(name: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _by_name(name: str) -> Device | None:
+def catalogue_device(name: str) -> Device | None:
+    """By any of its names. No file is looked for."""
     if looks_like_path(name):
         return None
     key = _key(name)

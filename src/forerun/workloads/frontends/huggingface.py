@@ -20,8 +20,8 @@ MAX_CONFIG_DEPTH = 16
 MAX_LAYERS = 4096
 
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers", "decoder_layers")
-_SIZES = (*_LAYER_COUNTS, "hidden_size", "intermediate_size", "num_attention_heads", "n_embd", "d_model", "vocab_size")
+LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers", "decoder_layers")
+_SIZES = (*LAYER_COUNTS, "hidden_size", "intermediate_size", "num_attention_heads", "n_embd", "d_model", "vocab_size")
 # Each of these can name code or weights on the hub.
 _REMOTE_KEYS = ("auto_map", "use_pretrained_backbone", "trust_remote_code", "quantization_config")
 
@@ -65,7 +65,7 @@ def _check(value: Any, origin: str, depth: int) -> None:
     if depth < 0:
         raise RecursionError
     for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        if key in _LAYER_COUNTS and isinstance(item, int) and not 0 <= item <= MAX_LAYERS:
+        if key in LAYER_COUNTS and isinstance(item, int) and not 0 <= item <= MAX_LAYERS:
             raise ForerunError(f"{origin} sets {key} to {item}. Give a count from 0 to {MAX_LAYERS:,}.")
         _check(item, origin, depth - 1)
 
@@ -83,10 +83,10 @@ class HuggingFaceSource(TorchSource):
 
     def __init__(self, name: str, config: dict[str, Any], examples: Any = None) -> None:
         super().__init__(name, ("hf", config), examples)
-        self._config = config
+        self.config = config
 
     def family(self) -> str:
-        return str(self._config.get("model_type") or self.name)
+        return str(self.config.get("model_type") or self.name)
 
     def surroundings(self) -> AbstractContextManager[None]:
         return _hub_closed()
@@ -99,7 +99,7 @@ class HuggingFaceSource(TorchSource):
 
         model_class = self._model_class()
         config_class = self._config_class(model_class)
-        config = config_class.from_dict(_without_remote_keys(self._config))
+        config = config_class.from_dict(_without_remote_keys(self.config))
         assumptions = []
         if model_class is None:
             model_class = transformers.MODEL_MAPPING[config_class]
@@ -112,9 +112,9 @@ class HuggingFaceSource(TorchSource):
         with building():
             module = model_class(config)
         warnings = []
-        if defaulted := _defaulted_sizes(config, self._config):
+        if defaulted := _defaulted_sizes(config, self.config):
             assumptions.append(f"The config leaves out sizes, so they are transformers' defaults: {defaulted}.")
-        if self._config.get("auto_map"):
+        if self.config.get("auto_map"):
             warnings.append(
                 f"The config names hub code, which is never run: this is transformers' {model_class.__name__}."
             )
@@ -122,12 +122,12 @@ class HuggingFaceSource(TorchSource):
         precision = _PRECISIONS.get(str(dtype).removeprefix("torch."), "fp32")
         notes = tuple(assumptions), tuple(warnings)
         subject = Subject(module, partial(inputs_for, module), precision, *notes, partial(position_limit, module))
-        return replace(subject, quantisation=self._config.get("quantization_config"))
+        return replace(subject, quantisation=self.config.get("quantization_config"))
 
     def _model_class(self) -> Any:
         import transformers
 
-        names = self._config.get("architectures")
+        names = self.config.get("architectures")
         if not names:
             return None
         name = str(names[0] if isinstance(names, list) else names)
@@ -139,7 +139,7 @@ class HuggingFaceSource(TorchSource):
     def _config_class(self, model_class: Any) -> Any:
         from transformers import CONFIG_MAPPING
 
-        model_type = str(self._config.get("model_type"))
+        model_type = str(self.config.get("model_type"))
         if model_type in CONFIG_MAPPING:
             return CONFIG_MAPPING[model_type]
         if model_class is not None:
@@ -147,7 +147,7 @@ class HuggingFaceSource(TorchSource):
         raise self._unknown("model type", model_type, list(CONFIG_MAPPING.keys()))
 
     def _unknown(self, what: str, name: str, known: list[str]) -> ForerunError:
-        if self._config.get("auto_map"):
+        if self.config.get("auto_map"):
             return ForerunError(
                 f"{self.name} needs code from the hub ({name}), which Forerun never runs. "
                 "If you trust that code, build the model yourself and pass it as FILE.py:CALLABLE."

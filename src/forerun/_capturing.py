@@ -1,0 +1,55 @@
+"""Saves a model's graph, so that it can be asked about where the model cannot go."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun._asking import Asker
+from forerun._text import in_binary_units, printable
+from forerun.errors import ForerunError
+from forerun.workloads.graph import SUFFIX
+from forerun.workloads.settings import Settings, flag_of
+
+USUAL_DEVICE = "a100-sxm-80gb"
+_APPLIED_LATER = ("sharding", "clock_mhz")
+
+
+@dataclass(frozen=True, repr=False)
+class SavedGraph(os.PathLike[str]):
+    """A path, with a summary."""
+
+    file: str
+    operators: int
+    parameters: int
+    size_bytes: int
+    warnings: tuple[str, ...]
+
+    def __fspath__(self) -> str:
+        return self.file
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        summary = f"Saved {self.file}: {self.operators:,} operators in {in_binary_units(self.size_bytes)}."
+        holds = "It holds the layers' names and shapes, and no weights or code."
+        return "\n".join(map(printable, (summary, holds, *(f"Warning: {each}" for each in self.warnings))))
+
+
+def save_graph(asker: Asker, settings: Settings, out: str | os.PathLike[str]) -> SavedGraph:
+    later = [flag_of(name) for name in _APPLIED_LATER if getattr(settings, name)]
+    for flag in later + ["--runtime compiled"] * (settings.runtime == "compiled"):
+        raise ForerunError(f"A graph does not record {flag}. Leave it out here, and give it with the question.")
+    name = os.path.expanduser(out)  # noqa: PTH111 (Path raises on an unknown user)
+    if not name or name.endswith(("/", os.sep)) or Path(name).is_dir():
+        raise ForerunError(f"--out {name!r} names no file. Give one, like model{SUFFIX}.")
+    path = Path(name.removesuffix(".gz").removesuffix(".json").removesuffix(".graph") + SUFFIX)
+    graph = (case := asker.case(settings)).graph
+    if not graph.generation:
+        case.require_kernels()
+    try:
+        graph.save(path)
+    except OSError as error:
+        raise ForerunError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+    return SavedGraph(str(path), len(graph.ops), graph.step.parameters, path.stat().st_size, graph.warnings)

@@ -1,0 +1,26 @@
+"""`forerun capture`."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from forerun.cli.console import JsonFlag, print_answer, progress_shown
+from forerun.cli.options import MODEL_HELP, option, with_settings
+
+
+@with_settings
+def capture(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)],
+    device: Annotated[str | None, option("NAME|FILE", "Some kernels depend on it. Default: a recent GPU.")] = None,
+    out: Annotated[str, option("FILE", "Default: model.graph.json.gz.", "--out", "-o")] = "model",
+    as_json: JsonFlag = False,
+    **settings: Any,
+) -> None:
+    """Save a model's graph, without its weights or code, to send to a service or a colleague."""
+    from forerun import api
+
+    with progress_shown(f"Capturing {model}"), redirect_stdout(sys.stderr):
+        saved = api.capture(model, out=out, device=device, **settings)
+    print_answer(saved, as_json)

@@ -1,0 +1,73 @@
+"""Puts the service together."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from forerun import __version__
+from forerun.errors import ForerunError
+from forerun.server import described, routes
+from forerun.server.bodies import Bodies
+from forerun.server.desk import Desk
+from forerun.server.gate import Gate, refusal_of
+from forerun.server.limits import MIB
+from forerun.server.pages import page_routes
+from forerun.server.pool import Pool
+from forerun.server.service import Service
+from forerun.server.uploads import Uploads
+
+_DESCRIPTION = (
+    "What a model will cost before you run it. A question's keys are the flags of `forerun predict`, with `_` for `-`, "
+    "and each answer equals what `--json` prints. There is also a [web page](./)."
+)
+
+
+def app_of(service: Service, scratch: Path) -> FastAPI:
+    for folder in ("uploads", "empty"):
+        (scratch / folder).mkdir()
+    pool, uploads = (
+        Pool(scratch / "empty", service.limits),
+        Uploads(scratch / "uploads", service.limits.upload_mib * MIB),
+    )
+    desk, bodies = Desk(pool), Bodies(uploads)
+    boards = routes.Boards(service, desk)
+
+    # The usual docs page fetches its scripts from the internet.
+    app = FastAPIOffline(
+        redoc_url=None,
+        title="Forerun",
+        version=__version__,
+        description=_DESCRIPTION,
+        lifespan=lambda _: pool.running(),
+    )
+    bearer = [Depends(HTTPBearer(auto_error=False))] if service.token else []  # for the docs: the gate checks it
+    for router in (
+        routes.question_routes(service, desk, uploads, bodies),
+        routes.catalogue_routes(service, desk),
+        routes.leaderboard_routes(boards, uploads, bodies),
+    ):
+        app.include_router(router, prefix="/v1", responses=described.REFUSALS, dependencies=bearer)
+    app.include_router(page_routes(boards))
+
+    @app.get("/healthz", tags=["Health"])
+    async def health() -> described.Health:
+        """It needs no token, and no worker."""
+        return described.Health(status="ok", version=__version__, **pool.load())
+
+    for kind in (ForerunError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refused)
+    app.add_middleware(Gate, service)
+    return app
+
+
+async def _refused(request: Request, error: Any) -> Response:
+    if isinstance(error, HTTPException):
+        body = json.dumps({"error": f"{error.detail}. /docs lists the routes."})
+        return Response(body, error.status_code, error.headers, "application/json")
+    return refusal_of(error)

@@ -1,0 +1,115 @@
+"""Who may ask, and how much they may send. It stands before every route."""
+
+import asyncio
+import hmac
+import ipaddress
+import json
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
+from starlette.requests import HTTPConnection
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forerun.errors import ForerunError
+from forerun.server.limits import (
+    MAX_JSON_BYTES,
+    MAX_SILENCE_S,
+    MIB,
+    RefusalError,
+    status_of,
+)
+from forerun.server.service import Service
+
+_COOKIE = "forerun_token"  # the page sets it, since a link to the leaderboard cannot bear a header
+_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
+_FORM_BYTES = 2**16  # a form's fields, beside its file
+_SAFETY_HEADERS = [(b"x-content-type-options", b"nosniff"), (b"referrer-policy", b"same-origin")]
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+def json_response(body: bytes, status: int = 200) -> Response:
+    return Response(body, status, _HEADERS_BY_STATUS.get(status), "application/json")
+
+
+def refusal_of(error: ForerunError) -> Response:
+    return json_response(json.dumps({"error": str(error)}).encode(), status_of(error))
+
+
+def is_form(request: HTTPConnection) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._token, self._upload_mib = app, service.token, service.limits.upload_mib
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_SAFETY_HEADERS]
+            await send(message)
+
+        request = HTTPConnection(scope)
+        try:
+            self._admit(request)
+            receive = self._limited(request, receive)
+        except RefusalError as error:
+            is_link = error.status == 401 and scope["path"].startswith("/leaderboard")
+            response = RedirectResponse("/#token") if is_link else refusal_of(error)
+            return await response(scope, receive, send_safely)
+        return await self._app(scope, receive, send_safely)
+
+    def _admit(self, request: HTTPConnection) -> None:
+        path, headers = request.scope["path"], request.headers
+        if self._token is None:
+            # Any page in the user's browser can reach loopback, by a form or by a name that it points there.
+            if not is_loopback(_host_in(f"//{(host := headers.get('host', 'localhost'))}")):
+                raise RefusalError(403, "With no token, this server answers only to localhost. Start it with one.")
+            if headers.get("origin", f"//{host}").partition("//")[2] != host:
+                raise RefusalError(403, "With no token, this server answers no other site's page.")
+        elif path.startswith(("/v1", "/leaderboard")):
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer":
+                given = unquote(request.cookies.get(_COOKIE, "")) if path.startswith("/leaderboard") else ""
+            if not hmac.compare_digest(given.strip().encode(), self._token.encode()):
+                raise RefusalError(401, "This server needs its token. Send the header Authorization: Bearer TOKEN.")
+
+    def _limited(self, request: HTTPConnection, receive: Receive) -> Receive:
+        """A declared length is refused unread. Any other body is cut off where it passes the limit."""
+        if is_form(request):
+            left, what = self._upload_mib * MIB + _FORM_BYTES, f"An upload may have {self._upload_mib:,} MiB"
+            remedy = "Send the graph that `forerun capture` saves, which has no weights."
+        else:
+            left, what = MAX_JSON_BYTES, f"A JSON body may have {MAX_JSON_BYTES // MIB} MiB"
+            remedy = "Send fewer rows, or upload a large config as a file."
+        too_large = RefusalError(413, f"{what}. {remedy}")
+        if int(request.headers.get("content-length", 0)) > left:
+            raise too_large
+
+        async def limited() -> Message:
+            nonlocal left
+            try:
+                async with asyncio.timeout(MAX_SILENCE_S):
+                    message = await receive()
+            except TimeoutError:
+                raise RefusalError(408, f"The body stalled for {MAX_SILENCE_S} s. Send it again.") from None
+            if (left := left - len(message.get("body", b""))) < 0:
+                raise too_large
+            return message
+
+        return limited
+
+
+def _host_in(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""

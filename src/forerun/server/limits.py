@@ -1,0 +1,42 @@
+"""What one request may take. docs/service.md states the same figures."""
+
+from dataclasses import dataclass
+
+from forerun.errors import ForerunError
+
+MIB = 2**20
+MAX_JSON_BYTES = MIB
+MAX_JSON_DEPTH = 20
+MAX_BATCH_ROWS = 256
+MAX_COMPARED = 1024  # devices times points of the sweep, or precisions times reuse factors
+MAX_LAYERS = 1024
+MAX_UPLOADS_AT_ONCE = 8
+MAX_SILENCE_S = 30  # of a client, while it sends a body
+KEPT_UPLOADS = 8  # times the limit on one
+KEPT_ANSWER_BYTES = 32 * MIB
+KEPT_ANSWER_S = 3600
+KEPT_GRAPH_BYTES = 4096 * MIB
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that `forerun serve` has flags for."""
+
+    workers: int = 2
+    queue: int = 64
+    timeout_s: float = 120
+    memory_gib: float = 4
+    upload_mib: int = 256
+    operators: int = 100_000
+
+
+class RefusalError(ForerunError):
+    """With its HTTP status. Any other `ForerunError` has 400."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def status_of(error: ForerunError) -> int:
+    return error.status if isinstance(error, RefusalError) else 400

@@ -1,0 +1,116 @@
+// The URL holds the question. Whenever it changes, the form and the answer follow.
+
+import { answerParts } from "./answer.js";
+import { askForToken, call } from "./client.js";
+import { byId, element } from "./dom.js";
+import { fill, form, hardwareOf, read, setUp } from "./form.js";
+
+const SLOW_MS = 1500;
+let underWay = new AbortController();
+
+const current = () => new URLSearchParams(location.search);
+
+function go(question) {
+  const search = `?${question}`.replace(/%(3A|2F|2C|28|29)/g, decodeURIComponent); // easier to read in a message
+  if (search !== location.search) history.pushState(null, "", search);
+  return answer(question, true);
+}
+
+/** Runs one piece of work at a time, with its status and its error shown. */
+async function working(status, work) {
+  underWay.abort();
+  const { signal } = (underWay = new AbortController());
+  const slow = setTimeout(() => signal.aborted || byId("status").append(" A new model takes some seconds."), SLOW_MS);
+  byId("status").textContent = status;
+  byId("error").textContent = "";
+  byId("answer").ariaBusy = "true";
+  try {
+    await work(signal);
+  } catch (error) {
+    if (signal.aborted) return;
+    byId("answer").replaceChildren(); // an old answer beside a new question would mislead
+    byId("error").textContent = error.message;
+    byId("error").scrollIntoView({ block: "nearest" });
+  } finally {
+    clearTimeout(slow);
+    if (!signal.aborted) {
+      byId("status").textContent = "";
+      byId("answer").ariaBusy = "false";
+    }
+  }
+}
+
+async function compared(row, devices, signal) {
+  if (devices.length < 2) return null;
+  if (hardwareOf(devices[0]) !== "fpga") return call("v1/compare", { ...row, device: devices }, signal);
+  const answers = await call("v1/predict/batch", devices.map((device) => ({ ...row, device })), signal);
+  return { rows: answers.map((each, at) => ({ device: devices[at], ...each })) };
+}
+
+function answer(question, isAsked) {
+  const { show, device, ...row } = Object.fromEntries(question);
+  const devices = question.getAll("device");
+  if (row.input) row.input = question.getAll("input").join(" ").split(/\s+/);
+  byId("welcome").hidden = Boolean(row.model || isAsked);
+  return working(row.model ? "Predicting…" : "", async (signal) => {
+    if (!row.model && !isAsked) return byId("answer").replaceChildren();
+    if (!row.model) throw new Error("Name a model, like timm:resnet50, or upload one.");
+    if (!devices.length) throw new Error("Choose at least one device.");
+    // In turn, so that one page holds only one worker.
+    const comparison = await compared(row, devices, signal);
+    const usable = comparison?.rows.filter((each) => !each.error).map((each) => each.device) ?? devices;
+    const shown = [show, devices[0], ...usable].find((name) => usable.includes(name)) ?? devices[0];
+    const explained = await call("v1/explain", { ...row, device: shown }, signal);
+    const onShow = (name) => {
+      question.set("show", name);
+      go(question);
+    };
+    byId("answer").replaceChildren(...answerParts(explained, comparison, { ...row, device: shown }, onShow));
+    document.title = `${explained.title} · Forerun`;
+    if (isAsked) byId("answer").focus({ preventScroll: true });
+    if (isAsked || byId("answer").getBoundingClientRect().top > innerHeight / 2) reveal(byId("answer"));
+  });
+}
+
+/** On a phone the answer lies under the form. */
+function reveal(part) {
+  const { top } = part.getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 2) part.scrollIntoView();
+}
+
+function upload(file) {
+  return working(`Uploading ${file.name}…`, async (signal) => {
+    const body = new FormData();
+    body.append("file", file);
+    byId("file").value = ""; // so that choosing it again, after an edit, counts as a change
+    form.model.value = (await call("v1/uploads", body, signal)).model;
+    form.requestSubmit();
+  });
+}
+
+async function listModels() {
+  const names = await call("v1/models").catch(() => []); // suggestions only
+  byId("models").append(...names.map((value) => element("option", { value })));
+}
+
+function follow() {
+  fill(current());
+  return answer(current(), false);
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  go(read());
+});
+await working("", async () => {
+  if (location.hash === "#token") {
+    await askForToken();
+    return location.replace("leaderboard/");
+  }
+  const [devices, { paths }] = await Promise.all([call("v1/devices"), call("openapi.json")]);
+  setUp(devices, paths["/v1/predict"].post.requestBody.content["application/json"].schema.properties);
+  byId("file").addEventListener("change", ({ target }) => target.files[0] && upload(target.files[0]));
+  form.model.addEventListener("focus", listModels, { once: true });
+  addEventListener("popstate", follow);
+  follow();
+});

@@ -1,0 +1,155 @@
+"""The routes under /v1."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from forerun.devices import UnknownDeviceError, catalogue
+from forerun.devices.lookup import catalogue_device
+from forerun.errors import ForerunError, did_you_mean
+from forerun.eval.task import shipped_tasks
+from forerun.server import described
+from forerun.server.bodies import Bodies
+from forerun.server.desk import Desk
+from forerun.server.gate import json_response
+from forerun.server.limits import MAX_BATCH_ROWS, RefusalError, status_of
+from forerun.server.pool import Reply
+from forerun.server.questions import parsed_json, vetted
+from forerun.server.service import Service
+from forerun.server.uploads import Uploads, model_file_name
+
+_QUESTIONS: dict[str, tuple[str, Any]] = {
+    "predict": ("Predict one model on one device", described.Prediction),
+    "explain": ("Predict, with the data of the memory and roofline charts", described.Explained),
+    "compare": ("Rank devices for a model", described.Comparison),
+    "fit": ("Find the largest batch or length that fits", described.Fit),
+    "sweep": ("Sweep an FPGA design's precision and reuse", dict[str, Any]),
+}
+_Records = list[dict[str, Any]]
+
+
+def _sent(reply: Reply) -> Response:
+    return json_response(reply.body, reply.status)
+
+
+def _joined(bodies: list[bytes]) -> Response:
+    return json_response(b"[%b]" % b",".join(bodies))
+
+
+def question_routes(service: Service, desk: Desk, uploads: Uploads, bodies: Bodies) -> APIRouter:
+    router = APIRouter(tags=["Questions"])
+
+    async def answer(kind: str, row: Any) -> Reply:
+        return await desk.ask(kind, vetted(kind, row, service, uploads), service.predictors_stamp())
+
+    def route_of(kind: str) -> Callable[[Request], Awaitable[Response]]:
+        async def route(request: Request) -> Response:
+            return _sent(await answer(kind, await bodies.row(request)))
+
+        return route
+
+    for kind, (summary, model) in _QUESTIONS.items():
+        body = described.question_body(kind)
+        router.post(f"/{kind}", name=kind, summary=summary, response_model=model, openapi_extra=body)(route_of(kind))
+
+    @router.post(
+        "/predict/batch",
+        response_model=list[described.Prediction | described.Error],
+        openapi_extra=described.BATCH_BODY,
+    )
+    async def predict_many(request: Request) -> Response:
+        """An answer for each row, in order. A row that fails has an error and its status, and the rest go on."""
+        if not isinstance(rows := parsed_json(await request.body()), list):
+            raise ForerunError(
+                'A batch is a JSON list of questions, like [{"model": "timm:resnet50", "device": "l4"}].'
+            )
+        if len(rows) > MAX_BATCH_ROWS:
+            raise RefusalError(413, f"The batch has {len(rows):,} rows, and the limit is {MAX_BATCH_ROWS}. Split it.")
+        answers: list[bytes] = []
+        for row in rows:  # in turn, so that one batch holds only one worker
+            try:
+                status, body = await answer("predict", row)
+            except ForerunError as error:
+                status, body = status_of(error), json.dumps({"error": str(error)}).encode()
+            answers.append(body if status == 200 else json.dumps(json.loads(body) | {"status": status}).encode())
+            if await request.is_disconnected():
+                break
+        return _joined(answers)
+
+    @router.post("/uploads", openapi_extra=described.UPLOAD_BODY)
+    async def upload(request: Request) -> described.Upload:
+        """Keep a model's file for several questions. The oldest make way for new ones, and none outlasts the server."""
+        return described.Upload(model=await bodies.file(request, model_file_name))
+
+    return router
+
+
+def catalogue_routes(service: Service, desk: Desk) -> APIRouter:
+    router, listed = APIRouter(tags=["Catalogues"]), json.dumps([device.to_dict() for device in catalogue()]).encode()
+
+    @router.get("/devices", response_model=_Records)
+    async def devices() -> Response:
+        return json_response(listed)
+
+    @router.get("/devices/{name}")
+    async def device(name: str) -> dict[str, Any]:
+        """By any of its usual spellings."""
+        if not (found := catalogue_device(name[:100])):
+            raise RefusalError(404, f"Unknown device {name!r:.80}.{UnknownDeviceError(name[:100]).suggestion}")
+        return found.to_dict()
+
+    @router.get("/predictors", response_model=_Records)
+    async def predictors() -> Response:
+        folders = {name: service.predictor(name) for name in service.predictors}
+        return _sent(await desk.ask("predictors", {"folders": folders}, service.predictors_stamp()))
+
+    @router.get("/models", response_model=list[str])
+    async def models() -> Response:
+        """The names of timm's and torchvision's models."""
+        return _sent(await desk.ask("models", {}))
+
+    return router
+
+
+class Boards:
+    """A request only ever chooses among the shipped tasks."""
+
+    def __init__(self, service: Service, desk: Desk) -> None:
+        self._service, self._desk = service, desk
+        self.tasks = [task.name for task in shipped_tasks()]
+
+    def require(self, task: str) -> None:
+        if task not in self.tasks:
+            hint = did_you_mean(task, self.tasks) or f" Choose among {', '.join(self.tasks)}."
+            raise RefusalError(404, f"There is no task {task!r:.80}.{hint}")
+
+    async def ask(self, job: str, task: str, **given: Any) -> Reply:
+        """With no task, it is about them all."""
+        stamp = self._service.entries_stamp(task or "*")
+        return await self._desk.ask(job, {"task": task, "entries": str(self._service.entries), **given}, stamp)
+
+
+def leaderboard_routes(boards: Boards, uploads: Uploads, bodies: Bodies) -> APIRouter:
+    router = APIRouter(prefix="/leaderboard", tags=["Leaderboard"])
+
+    @router.get("", response_model=_Records)
+    async def leaderboard() -> Response:
+        """Every task's ranking."""
+        replies = [await boards.ask("board", task) for task in boards.tasks]
+        failed = next((reply for reply in replies if reply.status != 200), None)
+        return _sent(failed) if failed else _joined([reply.body for reply in replies])
+
+    @router.get("/{task}", response_model=dict[str, Any])
+    async def ranking(task: str) -> Response:
+        boards.require(task)
+        return _sent(await boards.ask("board", task))
+
+    @router.post("/{task}/score", response_model=dict[str, Any], openapi_extra=described.ENTRY_BODY)
+    async def score(task: str, request: Request) -> Response:
+        """Check a file of predictions, score it, and say where it would rank. It is not entered."""
+        boards.require(task)
+        return _sent(await boards.ask("score", task, file=str(uploads.path_of(await bodies.file(request, str)))))
+
+    return router

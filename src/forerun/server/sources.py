@@ -1,0 +1,60 @@
+"""A vetted model as a source of graphs, in a worker. It reads no file but the one that was uploaded."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.server.limits import MAX_LAYERS, RefusalError
+from forerun.workloads.frontends import Source, named_source, source_of
+from forerun.workloads.frontends.huggingface import LAYER_COUNTS, HuggingFaceSource, parse_config
+
+# A worker's own folder is empty, so only a path that leads out of it can name a file. "://" is a URL's.
+_LEADS_OUT = re.compile(r"(^|:)\s*([/\\~]|\.\.\s*$|\.\.[/\\])|[/\\]\.\.([/\\]|$)")
+_NEVER_OPENED = ("_name_or_path", "name_or_path", "id2label", "label2id", "label_names", "auto_map")
+
+
+def source_for(model: Mapping[str, str]) -> Source:
+    """`model` has a name, a config or a file."""
+    source = _unvetted(model)
+    if isinstance(source, HuggingFaceSource):
+        _check_config(source.config, source.name)
+    return source
+
+
+def _unvetted(model: Mapping[str, str]) -> Source:
+    if "config" in model:
+        return HuggingFaceSource("config.json", parse_config(model["config"].encode(), "The config"))
+    if "name" in model:
+        if source := named_source(model["name"]):
+            return source
+        raise ForerunError(f"Cannot tell what model {model['name']!r:.200} is. Begin with timm:, torchvision: or hf:.")
+    if (path := Path(model["file"])).suffix.lower() == ".onnx":
+        from forerun.workloads.frontends.onnx_file import OnnxSource
+
+        return OnnxSource(path.name, path, reads_beside=False)
+    source = source_of(path)
+    source.name = path.name
+    return source
+
+
+def _check_config(config: Any, name: str) -> None:
+    """Some classes load a backbone or a checkpoint that their config points to."""
+    for key, value in _leaves(config, ""):
+        if isinstance(value, str) and _LEADS_OUT.search(value):
+            raise ForerunError(f"In {name}, {key!r:.80} names a file or a URL, and a server opens none. Remove it.")
+        if key in LAYER_COUNTS and isinstance(value, int) and value > MAX_LAYERS:
+            raise RefusalError(413, f"{name} has {value:,} layers, and this server's limit is {MAX_LAYERS:,}.")
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            if inner not in _NEVER_OPENED:
+                yield from _leaves(item, inner)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, key)
+    else:
+        yield key, value

@@ -1,0 +1,82 @@
+"""Files that clients sent, kept for a while so that a link to a question about one can be shared."""
+
+import hashlib
+import re
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO
+
+from forerun.errors import ForerunError, one_of
+from forerun.server.limits import KEPT_UPLOADS, RefusalError
+from forerun.workloads.graph import SUFFIX
+
+PREFIX = "upload:"
+# Not an hls4ml configuration, which names other files.
+MODEL_SUFFIXES = (SUFFIX, ".onnx", ".keras", ".h5", ".hdf5", ".json", ".mlir")
+_CHUNK_BYTES = 2**20
+_LEAST_BYTES = 2**16  # that a file counts for, so that their number is bounded too
+_LONGEST_NAME = 100
+
+
+def model_file_name(given: str) -> str:
+    """Browsers and shells rename a second copy to "model.graph.json (1).gz"."""
+    name = re.sub(r"(\.graph)?(\.json)?( ?\(\d+\))?\.gz$", SUFFIX, given.strip(), flags=re.IGNORECASE)
+    if not name.lower().endswith(MODEL_SUFFIXES):
+        raise RefusalError(
+            415,
+            f"{given!r:.120} is not a file that a server reads. Upload a {one_of(MODEL_SUFFIXES)} file. "
+            "For any other model, upload the graph that `forerun capture` saves.",
+        )
+    return name
+
+
+class Uploads:
+    """Each file lies alone in a folder that is named after its content, so its reference cannot be guessed."""
+
+    def __init__(self, folder: Path, most_file_bytes: int) -> None:
+        self._folder, self._most_bytes = folder, KEPT_UPLOADS * most_file_bytes
+        self._sizes: dict[str, int] = {}  # by reference, the least recently used first
+        self._lock = threading.Lock()
+
+    def add(self, given_name: str, stream: IO[bytes]) -> str:
+        """The file's reference, which is a MODEL. This blocks."""
+        name = re.sub(r"[^A-Za-z0-9_.+-]", "_", re.split(r"[/\\]", given_name)[-1])[-_LONGEST_NAME:]
+        name = name if name.strip(".") else "file"
+        digest, size = hashlib.sha256(name.encode() + b"\0"), 0
+        try:
+            with tempfile.TemporaryDirectory(dir=self._folder) as drafts:
+                with (Path(drafts) / name).open("wb") as draft:
+                    while chunk := stream.read(_CHUNK_BYTES):
+                        digest.update(chunk)
+                        size += draft.write(chunk)
+                if not size:
+                    raise ForerunError(f"{name} is empty. Upload the file itself.")
+                self._keep(reference := f"{PREFIX}{digest.hexdigest()[:32]}/{name}", Path(drafts) / name, size)
+        except OSError as error:
+            raise RefusalError(503, f"The server cannot store the file: {error.strerror}. Try later.") from error
+        return reference
+
+    def path_of(self, reference: str) -> Path:
+        with self._lock:
+            if reference not in self._sizes:
+                raise RefusalError(404, f"This server no longer has {reference!r:.160}. Upload the file again.")
+            self._sizes[reference] = self._sizes.pop(reference)
+        return self._path(reference)
+
+    def _path(self, reference: str) -> Path:
+        return self._folder / reference.removeprefix(PREFIX)
+
+    def _keep(self, reference: str, draft: Path, size: int) -> None:
+        with self._lock:
+            if self._sizes.pop(reference, None) is None:
+                self._path(reference).parent.mkdir(exist_ok=True)
+                draft.rename(self._path(reference))
+            self._sizes[reference] = max(size, _LEAST_BYTES)
+            oldest = []
+            while sum(self._sizes.values()) > self._most_bytes:
+                oldest.append(next(iter(self._sizes)))
+                del self._sizes[oldest[-1]]
+        for each in oldest:
+            shutil.rmtree(self._path(each).parent, ignore_errors=True)
