@@ -35,8 +35,8 @@ def resnet18():
 
 def test_the_public_surface_is_these_names():
     assert sorted(forerun.__all__) == [
-        *("Captured", "Comparison", "Cost", "Fit", "ForerunError", "Measured", "Prediction", "Scorer", "Sweep"),
-        *("compare", "fit", "measure", "predict", "sweep"),
+        *("Captured", "Comparison", "Cost", "Fit", "ForerunError", "Measured", "PipelineReport", "Prediction"),
+        *("Scorer", "Sweep", "capture", "compare", "fit", "measure", "pipeline", "predict", "sweep"),
     ]
     assert all(callable(getattr(forerun, name)) for name in forerun.__all__)
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from forerun.fitted import Fit
     from forerun.measured import Measured
     from forerun.models.predictor import Cost
+    from forerun.pipelines.report import PipelineReport
+    from forerun.pipelines.running import pipeline
     from forerun.prediction import Prediction
     from forerun.scorer import Captured, Scorer
     from forerun.swept import Sweep
@@ -26,6 +28,7 @@ __all__ = [
     "Fit",
     "ForerunError",
     "Measured",
+    "PipelineReport",
     "Prediction",
     "Scorer",
     "Sweep",
@@ -33,6 +36,7 @@ __all__ = [
     "compare",
     "fit",
     "measure",
+    "pipeline",
     "predict",
     "sweep",
 ]
@@ -53,6 +57,8 @@ _MODULES = {
     "predict": "api",
     "sweep": "api",
     "Sweep": "swept",
+    "pipeline": "pipelines.running",
+    "PipelineReport": "pipelines.report",
 }
 
 

@@ -19,6 +19,7 @@ from forerun.cli import (
     evaluate,
     fit,
     measure,
+    pipeline,
     predict,
     serve,
     sweep,
@@ -33,6 +34,7 @@ app.command()(fit.fit)
 app.command()(sweep.sweep)
 app.command()(capture.capture)
 app.command()(serve.serve)
+app.command()(pipeline.pipeline)
 app.command()(measure.measure)
 app.command()(collect.collect)
 app.command()(devices.devices)

@@ -1,0 +1,39 @@
+"""`forerun pipeline`."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forerun._text import printable
+from forerun.cli.console import JsonFlag, print_json, progress_shown
+from forerun.cli.options import option
+from forerun.errors import ForerunError
+
+_FILES_HELP = "Pipelines' TOML files, or a folder or workbook in SystemFlow's layout."
+
+
+def pipeline(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=_FILES_HELP, show_default=False)],
+    only: Annotated[list[str] | None, option("NAME", "Report this alternative. Repeatable. Default: all.")] = None,
+    write: Annotated[str | None, option("FILE", "Turn SystemFlow's layout into a TOML file to edit.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Work out a data pipeline's rates, power, devices and yield, and compare alternatives."""
+    from forerun.pipelines import running, systemflow
+
+    if write is not None:
+        if files[1:] or only or as_json:
+            raise ForerunError("--write converts one folder or workbook, whole. Leave out the other arguments.")
+        systemflow.write_toml(Path(files[0]), Path(write))
+        print(printable(f"Wrote {write}. Edit it, and run: forerun pipeline {shlex.quote(write)}"))
+        return
+    with progress_shown(f"Following {files[0]}"), redirect_stdout(sys.stderr):
+        report = running.pipeline(*files, only=only or ())
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        print(report)

@@ -1,0 +1,193 @@
+"""The values of a pipeline file: quantities with units, polynomials of a message's size, shares and counts."""
+
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pint
+
+from forerun.errors import ForerunError
+
+LARGEST = 1e30  # in seconds, joules and bytes; no product of a few such figures overflows
+MAX_DEGREE = 4
+# Pint's own definitions give a bit no dimension, so that bit/s would pass for Hz, and read Gb as gigabarn.
+_DEFINITIONS = """
+femto- = 1e-15 = f-
+pico- = 1e-12 = p-
+nano- = 1e-9 = n-
+micro- = 1e-6 = \N{GREEK SMALL LETTER MU}- = u-
+milli- = 1e-3 = m-
+kilo- = 1e3 = k-
+mega- = 1e6 = M-
+giga- = 1e9 = G-
+tera- = 1e12 = T-
+peta- = 1e15 = P-
+kibi- = 2**10 = Ki-
+mebi- = 2**20 = Mi-
+gibi- = 2**30 = Gi-
+tebi- = 2**40 = Ti-
+second = [time] = s = sec
+joule = [energy] = J
+byte = [information] = B
+minute = 60 * second = min
+hour = 3600 * second = h
+day = 24 * hour
+hertz = 1 / second = Hz = fps
+watt = joule / second = W
+watt_hour = watt * hour = Wh
+bit = byte / 8 = b
+bit_per_second = bit / second = bps
+sample = 1 = _ = event = frame = message
+"""
+_NUMBER = r"[-+]?(?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
+_FACTOR = r"[^\W\d_]+(?:\^[1-9])?"
+# Pint would work out any arithmetic, so it is given names of units only.
+_QUANTITY = re.compile(rf"({_NUMBER}) *(/? *{_FACTOR}(?: *[/*] *{_FACTOR}){{0,3}})?")
+_PART_OF_A_BIT = re.compile(r"(?<![^\W\d_])[fpnum](?:b|B|bit|byte|bps)s?\b")
+_LONGEST_TEXT = 80
+
+
+@dataclass(frozen=True)
+class Dimension:
+    noun: str
+    unit: str
+    example: str
+
+
+RATE = Dimension("a rate", "Hz", "40 MHz")
+SIZE = Dimension("a size", "B", "1.5 MB")
+TIME = Dimension("a time", "s", "2 ms")
+POWER = Dimension("a power", "W", "30 W")
+ENERGY = Dimension("an energy", "J", "3 mJ")
+BANDWIDTH = Dimension("a bandwidth", "B/s", "100 Gbit/s")
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """Of a message's size in bytes, with the constant first."""
+
+    coefficients: tuple[float, ...]
+
+    def __call__(self, size_bytes: float) -> float:
+        return sum(coefficient * size_bytes**degree for degree, coefficient in enumerate(self.coefficients))
+
+
+def shown(value: Any) -> str:
+    """A user's value, short enough for a message."""
+    if isinstance(value, dict | list):
+        return "a table" if isinstance(value, dict) else "a list"
+    text = str(value).lower() if isinstance(value, bool) else repr(value) if isinstance(value, str) else str(value)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+
+
+def quantity(value: Any, dimension: Dimension, may_be_zero: bool = True) -> float:
+    """In the dimension's own unit."""
+    remedy = f'Write {dimension.noun}, like "{dimension.example}".'
+    if not (given := _parsed(value, remedy)).is_compatible_with(dimension.unit):
+        raise ForerunError(f"{shown(value)} has the wrong unit. {remedy}")
+    amount = _bounded(value, given.m_as(dimension.unit))
+    if amount < 0 or not (may_be_zero or amount >= 1 / LARGEST):
+        raise ForerunError(f"{shown(value)} is {'negative' if amount < 0 else 'zero'}. {remedy}")
+    return amount
+
+
+def polynomial(value: Any, dimension: Dimension) -> Polynomial:
+    """From one term or a list of them. A term's unit tells its degree: J, J/MB, J/MB^2."""
+    unit = dimension.example.split()[1]
+    remedy = f'Write {dimension.noun} for each sample or each byte, like "{dimension.example}" or "2 {unit}/MB".'
+    coefficients = [0.0] * (MAX_DEGREE + 1)
+    for term in value if isinstance(value, list) and value else [value]:
+        given = _parsed(term, remedy)
+        degree = -given.dimensionality.get("[information]", 0)
+        if not 0 <= degree <= MAX_DEGREE or not given.is_compatible_with(own := f"{dimension.unit}/B**{degree}"):
+            raise ForerunError(f"{shown(term)} has the wrong unit. {remedy}")
+        coefficients[int(degree)] += _bounded(term, given.m_as(own))
+    return Polynomial(tuple(coefficients))
+
+
+def share(value: Any, may_be_zero: bool = True) -> float:
+    found = float(value) if _is_number(value) else math.nan
+    text = " ".join(value.split()) if isinstance(value, str) and len(value) <= _LONGEST_TEXT else ""
+    if match := re.fullmatch(rf"({_NUMBER}) ?%", text):
+        found = _float(match[1]) / 100
+    elif (match := re.fullmatch(rf"({_NUMBER}) ?(?:in|/) ?({_NUMBER})", text)) and _float(match[2]):
+        found = _float(match[1]) / _float(match[2])
+    if not (0 if may_be_zero else 1 / LARGEST) <= found <= 1:
+        span = "from 0 to 1" if may_be_zero else "above 0, up to 1"
+        raise ForerunError(f'{shown(value)} is no share {span}. Write one like 0.05, "5%" or "1 in 20".')
+    return found
+
+
+def number(value: Any, least: float = -LARGEST) -> float:
+    if not _is_number(value):
+        raise ForerunError(f"{shown(value)} is no plain number. Write one like 2.5, with no unit or quotes.")
+    if value < least:
+        raise ForerunError(f"{shown(value)} is too small. Write at least {least:g}.")
+    return float(value)
+
+
+def positive(value: Any) -> float:
+    if (found := number(value)) < 1 / LARGEST:
+        raise ForerunError(f"{shown(value)} is too small. Write a number above 0.")
+    return found
+
+
+def count(value: Any) -> int:
+    if not _is_number(value) or value < 1 or value != int(value):
+        raise ForerunError(f"{shown(value)} is no count. Write a whole number of 1 or more, with no quotes.")
+    return int(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ForerunError(f"{shown(value)} is no name. Write one in quotes.")
+    return value
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """From one name or a list of them."""
+    found = tuple(map(text, value if isinstance(value, list) else [value]))
+    if len(set(found)) < len(found):
+        repeated = next(name for place, name in enumerate(found) if name in found[:place])
+        raise ForerunError(f"{shown(repeated)} is listed twice. Remove one.")
+    return found
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= LARGEST
+
+
+def _float(digits: str) -> float:
+    return float(digits.replace("_", ""))
+
+
+def _bounded(value: Any, amount: float) -> float:
+    if not abs(amount) <= LARGEST:
+        raise ForerunError(f"{shown(value)} is too large. Check its exponent and its unit.")
+    return float(amount)
+
+
+@cache
+def _registry() -> Any:
+    return pint.UnitRegistry(_DEFINITIONS.splitlines())
+
+
+def _parsed(value: Any, remedy: str) -> Any:
+    written = str(value).strip() if isinstance(value, str) or _is_number(value) else ""
+    written = unicodedata.normalize("NFKC", re.sub("([²³⁴])", r"^\1", written)).replace("**", "^")
+    if len(written) > _LONGEST_TEXT or not (match := _QUANTITY.fullmatch(written)):
+        commas = " A number has no commas." if "," in written else ""
+        raise ForerunError(f"Cannot read {shown(value)}. {remedy}{commas}")
+    if not (unit := match[2]):
+        raise ForerunError(f"{shown(value)} has no unit. {remedy}")
+    if not _PART_OF_A_BIT.search(unit):  # "5 mb" is a slip, not five millibits
+        try:
+            return _registry().Quantity(_float(match[1]), f"1{unit}" if unit.startswith("/") else unit)
+        except (pint.PintError, ValueError):
+            pass
+    raise ForerunError(
+        f"{shown(value)} has an unknown unit. {remedy} Case matters: kB is 1,000 bytes, KiB 1,024, and Mb a megabit."
+    )
