@@ -80,6 +80,24 @@ def test_gpus_that_share_a_model_are_counted_together(staged, tmp_path):
     assert found.costs["power_w"].value == pytest.approx(rate * costs["energy_j"].value / 4)
 
 
+def test_each_gpu_of_a_sharded_step_takes_a_batch(staged):
+    question = {"device": "l4", "mode": "train", "batch": 8, "sharding": "ddp", "devices": 4}
+    answer = predicted(**question)
+    rate = 5 * answer.throughput["samples_per_s"]  # which is each GPU's
+    found = staged(f"{rate} Hz", **TAGGER, **question)
+    assert (found.devices["l4"].value, found.parts[-1].busy_share.value) == pytest.approx((8, 5 / 8))
+    assert found.costs["power_w"].value == pytest.approx(5 * answer.costs["power_w"].value)
+
+
+def test_a_technology_factor_makes_a_predicted_power_extrapolated(staged):
+    question = {"model": "torchvision:resnet18", "input": "3x64x64", "batch": 512, "precision": "bf16"}
+    now, later = (
+        staged("1 kHz", top, device="a100-pcie-40gb", **question).costs["power_w"]
+        for top in ("", "technology_factor = 4")
+    )
+    assert (now.basis, later.basis, later.high) == ("learned", "extrapolated", pytest.approx(now.high / 4))
+
+
 def test_an_fpga_is_timed_by_its_cycles_and_powered_by_the_file(staged):
     design = {"device": "xcu250", "precision": "fixed<8,3>", "reuse": 4}
     found, costs = staged("120 MHz", **TAGGER, **design, power="40 W"), predicted(**design).costs

@@ -183,6 +183,11 @@ def test_a_filter_of_curves_matches_the_integral(outcome, table, true, false):
     assert (found.true_positive, found.false_positive) == pytest.approx((true, false), abs=1e-3)
 
 
+def test_a_perfect_filter_fills_its_share_with_others(outcome):
+    found = outcome(filtered("keep = 0.01\nseparation = 1e30", relevant=0.001))
+    assert (found.recall, found.precision) == pytest.approx((1, 0.1))
+
+
 def test_summed_features_match_a_simulation(outcome, saved):
     saved("energy; efficiency\r\n40;1\r\n0;0\r\n20;0,3\r\n", "a.csv")
     found = outcome(
@@ -341,6 +346,12 @@ def test_a_faulty_curve_is_named(saved, forerun_cli, feature, curve, message):
 def test_a_file_saved_on_windows_reads_the_same(saved, tmp_path):
     (tmp_path / "w.toml").write_bytes(CAMERAS.replace("\n", "\r\n").encode("utf-16"))
     assert str(forerun.pipeline(tmp_path / "w.toml")) == str(forerun.pipeline(saved(CAMERAS)))
+
+
+def test_the_documented_file_runs(outcome):
+    page = (Path(__file__).parents[1] / "docs/pipelines.md").read_text()
+    found = outcome(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    assert (found.name, found.costs["power_w"].value) == ("half rate", pytest.approx(175 + 0.16))
 
 
 def test_a_file_of_the_first_format_keeps_its_answers():

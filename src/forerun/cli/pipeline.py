@@ -17,7 +17,7 @@ _FILES_HELP = "Pipelines' TOML files, or a folder or workbook in SystemFlow's la
 
 
 def pipeline(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=_FILES_HELP, show_default=False)],
+    files: Annotated[list[str], typer.Argument(help=_FILES_HELP, show_default=False)],
     only: Annotated[list[str] | None, option("NAME", "Report this alternative. Repeatable. Default: all.")] = None,
     write: Annotated[str | None, option("FILE", "Turn SystemFlow's layout into a TOML file to edit.")] = None,
     as_json: JsonFlag = False,

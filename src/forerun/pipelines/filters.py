@@ -50,7 +50,7 @@ class Gaussian:
         def at(cut: float) -> Rates:
             return Rates(float(special.ndtr((self.separation - cut) / self.spread)), float(special.ndtr(-cut)))
 
-        reach = abs(self.separation) + _FAR * max(1, self.spread)
+        reach = _FAR * (abs(self.separation) + max(1, self.spread))
         return at(optimize.brentq(lambda cut: at(cut).kept(relevant_share) - self.keep, -reach, reach, maxiter=500))
 
 

@@ -174,4 +174,4 @@ def _whole(like: float, value: float) -> str:
 
 
 def _percent(share: float) -> str:
-    return f"{significant(100 * share)}%" if share >= 1e-8 or not share else f"{100 * share:.2g}%"
+    return f"{significant(round(100 * share, 11))}%" if share >= 1e-8 or not share else f"{100 * share:.2g}%"
