@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +10,15 @@ from pathlib import Path
 from forerun._asking import located, place_of
 from forerun._progress import Progress
 from forerun.data.dataset import Dataset
+from forerun.data.importers.feature_table import read_feature_table
 from forerun.data.importers.table import Measurements, import_table, read_measurements
 from forerun.data.measurement import Measurement
+from forerun.data.tables.columns import column_name
 from forerun.devices import Device, UnknownDeviceError
 from forerun.errors import ForerunError, one_of
 from forerun.models.panel import Panel
 from forerun.train.examples import costs_taught
-from forerun.train.recipe import FIXED_COSTS, Recipe
+from forerun.train.recipe import FIXED_COSTS, Recipe, usual_family
 
 _LEAST_ROWS, _LEAST_GROUPS = 20, 3
 _STEPS_PER_ROW, _LEAST_STEPS = 2, 300
@@ -53,6 +55,59 @@ def import_file(
     return added, found.notes + left_out
 
 
+def import_features(
+    path: str, target: str, group_by: str | None, ignore: Sequence[str], dataset: Dataset
+) -> tuple[int, list[str]]:
+    """As `import_file`, for a table of features."""
+    rows, notes = _read_features(path, target, group_by, ignore)
+    return dataset.add(rows), notes
+
+
+def _read_features(
+    path: str, target: str, group_by: str | None, ignore: Sequence[str]
+) -> tuple[list[Measurement], list[str]]:
+    if not (name := column_name(target)):
+        raise ForerunError("--target is empty. Name the column to learn.")
+    return read_feature_table(path, name, group_by and column_name(group_by), list(map(column_name, ignore)))
+
+
+def feature_recipe(family: str | None, target: str, groups: Sequence[str]) -> Recipe:
+    """Each of `groups` is like "cpu=cores,l?_mib"."""
+    patterns: dict[str, list[str]] = {}
+    for name, _, listed in (text.partition("=") for text in groups):
+        if not name.strip() or not listed.strip():
+            raise ForerunError(f"Cannot read --feature-group {name}. Write it like cpu=cores,clock*")
+        patterns.setdefault(name.strip(), []).extend(map(column_name, listed.split(",")))
+    return Recipe(family=family or usual_family(target), target=column_name(target) or target, feature_groups=patterns)
+
+
+@contextmanager
+def recipe_of_features(
+    path: str, recipe: Recipe, group_by: str | None, ignore: Sequence[str]
+) -> Iterator[tuple[Recipe, list[str]]]:
+    """As `recipe_of_table`, for a recipe with a target."""
+    rows, notes = _read_features(path, recipe.target, group_by, ignore)
+    if len(rows) < _LEAST_ROWS:
+        raise ForerunError(
+            f"{path} has {len(rows)} rows with {recipe.target}, and training needs {_LEAST_ROWS}. Add rows."
+        )
+    if recipe.split == "grouped" and (count := len({row.group for row in rows})) < _LEAST_GROUPS:
+        raise ForerunError(
+            f"The rows of {path} fall into {count} group{'s' * (count > 1)}, and errors are judged on groups left out, "
+            f"which takes {_LEAST_GROUPS}. Add rows, or choose another --group-by."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        (dataset := Dataset(Path(folder) / Path(path).name)).add(rows)
+        yield _fitted_to(recipe, path, dataset, len(rows)), notes
+
+
+def _fitted_to(recipe: Recipe, path: str, dataset: Dataset, rows: int) -> Recipe:
+    options = recipe.options
+    if hasattr(options, "steps"):
+        options = replace(options, steps=min(options.steps, max(_LEAST_STEPS, _STEPS_PER_ROW * rows)))
+    return replace(recipe, name=Path(path).stem, datasets=(str(dataset.folder),), options=options)
+
+
 @contextmanager
 def recipe_of_table(
     path: str, recipe: Recipe, costs_are_chosen: bool, device: str | None, kind: str | None, progress: Progress
@@ -80,13 +135,7 @@ def recipe_of_table(
             for number, row in found.rows.items()
             if row.is_usable and not needs(cost in costs_taught(row) for cost in costs)
         ]
-        options = recipe.options
-        if hasattr(options, "steps"):
-            options = replace(options, steps=min(options.steps, max(_LEAST_STEPS, _STEPS_PER_ROW * len(usable))))
-        yield (
-            replace(recipe, name=Path(path).stem, datasets=(str(dataset.folder),), costs=costs, options=options),
-            notes,
-        )
+        yield _fitted_to(replace(recipe, costs=costs), path, dataset, len(usable)), notes
 
 
 def _too_little(path: str, cost: str, usable: list[Measurement], split: str) -> str:

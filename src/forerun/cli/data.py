@@ -9,7 +9,7 @@ import typer
 
 from forerun._text import aligned, noted, printable
 from forerun.cli.console import JsonFlag, print_json, print_lines, progress_shown
-from forerun.cli.options import KIND_HELP, TABLE_DEVICE_HELP, option
+from forerun.cli.options import KIND_HELP, TABLE_DEVICE_HELP, GroupByOption, IgnoreOption, TargetOption, option
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
@@ -36,14 +36,18 @@ def import_(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: under FORERUN_HOME.")] = None,
     device: Annotated[str | None, option("NAME|FILE", TABLE_DEVICE_HELP)] = None,
     kind: Annotated[str | None, option("cpu|gpu", KIND_HELP)] = None,
+    target: TargetOption = None,
+    group_by: GroupByOption = None,
+    ignore: IgnoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Import a public source, a table or hls4ml projects. Running it again adds only the missing rows."""
     from forerun.data.dataset import Dataset
     from forerun.data.importers import import_source
-    from forerun.data.sources import public_sources
+    from forerun.data.sources import own_name, public_sources
     from forerun.data.summary import summarise
 
+    source = own_name(source)
     name, notes = Path(source).stem, list[str]()
     is_folder = source not in public_sources() and Path(source).is_dir()
     is_table = source not in public_sources() and not is_folder and (name != source or Path(source).is_file())
@@ -52,11 +56,19 @@ def import_(
         raise ForerunError(
             "--from goes with a public source, and --device or --kind with a table. Leave out the other."
         )
+    if (target is not None or group_by or ignore) and not (target and is_table and not (device or kind)):
+        raise ForerunError(
+            "--target, --group-by and --ignore go with a table, and no --device. Give it --target COLUMN."
+        )
     if (is_table or is_folder) and not out and (name in public_sources() or not name.strip(".")):
         raise ForerunError(f"The name {name!r} is taken. Choose a folder with --out.")
     dataset = Dataset(out) if out else Dataset.named(name)
     with progress_shown(f"Reading {source}") as progress, redirect_stdout(sys.stderr):
-        if is_table:
+        if target:
+            from forerun._tables import import_features
+
+            added, notes = import_features(source, target, group_by, ignore or (), dataset)
+        elif is_table:
             from forerun._tables import import_file
 
             added, notes = import_file(source, device, kind, dataset, progress)
@@ -136,13 +148,17 @@ def export(
 
 
 def _describe(summary: "Summary") -> list[str]:
+    held = f"{summary.models:,} models in {summary.groups:,} families"
+    held = f"features and {', '.join(summary.targets)}, in {summary.groups:,} groups" if summary.targets else held
     lines = [
         printable(f"{summary.name} in {summary.folder}"),
-        f"{summary.rows:,} rows, {summary.usable:,} usable; {summary.models:,} models in {summary.groups:,} families",
+        printable(f"{summary.rows:,} rows, {summary.usable:,} usable; {held}"),
         "",
     ]
     runs = [[*map(str, list(run.values())[:-2]), f"{run['rows']:,}", f"{run['usable']:,}"] for run in summary.runs]
-    lines += aligned([["Device", "Stack", "Mode", "Runtime", "Precision", "Rows", "Usable"], *runs], (5, 6), "  ")
+    rows = [["Device", "Stack", "Mode", "Runtime", "Precision", "Rows", "Usable"], *runs]
+    shown = [at for at in range(len(rows[0])) if not summary.targets or any(run[at] for run in runs)]
+    lines += aligned([[row[at] for at in shown] for row in rows], range(len(shown))[-2:], "  ")
     if summary.set_aside:
         lines += ["", "Kept, but not used for training or scoring"]
     for reason in summary.set_aside:

@@ -103,11 +103,11 @@ def run(
 
 def _ran(task: "Task", predictor: str | None, family: str | None) -> "Ran":
     from forerun.eval.running import run_family, run_predictor
-    from forerun.models.storage import load_predictor
+    from forerun.models.storage import load_stored
 
     with progress_shown("Reading the rows") as progress, redirect_stdout(sys.stderr):
         if predictor is not None:
-            return run_predictor(task, load_predictor(predictor), progress)
+            return run_predictor(task, load_stored(predictor), progress)
         return run_family(task, family or "", progress)
 
 

@@ -22,6 +22,9 @@ def option(metavar: str, help_text: str, *names: str) -> Any:
 
 
 PredictorOption = Annotated[str | None, option("NAME|DIR", "Takes the place of the shipped one for its costs.")]
+TargetOption = Annotated[str | None, option("COLUMN", "Of a table with no model: the number to learn from the others.")]
+GroupByOption = Annotated[str | None, option("COLUMN", "With --target: no split divides rows that agree in it.")]
+IgnoreOption = Annotated[list[str] | None, option("COLUMN", "With --target: no feature. A pattern; repeatable.")]
 PlotOption = Annotated[str | None, option("FILE", "Draw memory over the step, and the roofline: .png, .svg or .pdf.")]
 
 

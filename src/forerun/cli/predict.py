@@ -8,6 +8,7 @@ import typer
 
 from forerun._text import aligned, in_binary_units, noted, printable, significant
 from forerun.cli.console import JsonFlag, print_json, print_lines, progress_shown
+from forerun.cli.features import answered_from_features
 from forerun.cli.options import DEVICE_HELP, MODEL_HELP, PlotOption, PredictorOption, option, with_settings
 from forerun.errors import ForerunError
 
@@ -70,6 +71,8 @@ def predict(
         if plot is not None:
             raise ForerunError("--plot draws one question. Leave out --plot or --table.")
         defaults = settings | {"device": device, "price_per_hour": price_per_hour}
+        if predictor is not None and answered_from_features(table, predictor, [*defaults.values(), require], as_json):
+            return
         _predict_table(table, defaults, predictor, budgets, as_json)
         return
     from forerun import api

@@ -11,7 +11,7 @@ import typer
 
 from forerun._text import aligned, noted, printable
 from forerun.cli.console import JsonFlag, print_json, print_lines, progress_shown
-from forerun.cli.options import KIND_HELP, TABLE_DEVICE_HELP, option
+from forerun.cli.options import KIND_HELP, TABLE_DEVICE_HELP, GroupByOption, IgnoreOption, TargetOption, option
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_TRIALS = 10_000
 _INTERRUPTED = 130
+_TITLES = {"flops": "FLOPs", "lut": "Look-up table"}
 
 
 def train(
@@ -27,11 +28,22 @@ def train(
     recipe: Annotated[str | None, typer.Argument(help="A TOML recipe, or the name of a shipped one, like mlp.")] = None,
     table: Annotated[str | None, option("FILE", "Your measurements, in place of a recipe.")] = None,
     family: Annotated[
-        str | None, option("NAME", "With --table: mlp (default), trees, forest, gnn, transformer, or a baseline.")
+        str | None,
+        option(
+            "NAME",
+            "With --table: mlp (default), trees, forest, gnn, transformer, or a baseline. "
+            "With --target: attention (default), trees, forest, or transformer for traces.",
+        ),
     ] = None,
     cost: Annotated[list[str] | None, option("NAME", "With --table; repeatable. Default: all that it has.")] = None,
     device: Annotated[str | None, option("NAME|FILE", TABLE_DEVICE_HELP)] = None,
     kind: Annotated[str | None, option("cpu|gpu", KIND_HELP)] = None,
+    target: TargetOption = None,
+    group_by: GroupByOption = None,
+    ignore: IgnoreOption = None,
+    feature_group: Annotated[
+        list[str] | None, option("NAME=COLUMNS", "With --target, like cpu=cores,clock*. Default: by prefix.")
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", min=0, max=2**31, help="Default: the recipe's, or 0.")
     ] = None,
@@ -49,15 +61,22 @@ def train(
         raise ForerunError("Give either a RECIPE or --table FILE, like: forerun train --table rows.csv --out mine")
     if recipe is not None and (family or cost or device or kind):
         raise ForerunError("A recipe names its own family and data. Leave out --family, --cost, --device and --kind.")
+    if target is None and (group_by or ignore or feature_group):
+        raise ForerunError("--group-by, --ignore and --feature-group are for a table of features. Add --target COLUMN.")
+    if target is not None and (recipe or cost or device or kind or not target):
+        raise ForerunError("--target names a column of --table. Give it no RECIPE, --cost, --device or --kind.")
     if executor != "local" and not tune:
         raise ForerunError("--executor runs the trials of --tune. Add --tune N, or leave it out.")
-    from forerun._tables import recipe_of_table
+    from forerun._tables import feature_recipe, recipe_of_features, recipe_of_table
     from forerun.models.storage import flag_for
     from forerun.train import pipeline, tracking
     from forerun.train.recipe import Recipe, read_recipe
 
     started_s, notes = time.time(), list[str]()
-    chosen = read_recipe(recipe) if recipe is not None else Recipe(family=family or "mlp", costs=tuple(cost or ()))
+    if target:
+        chosen = feature_recipe(family, target, feature_group or ())
+    else:
+        chosen = read_recipe(recipe) if recipe is not None else Recipe(family=family or "mlp", costs=tuple(cost or ()))
     chosen = replace(chosen, seed=chosen.seed if seed is None else seed, split=split or chosen.split)
     run = pipeline.Run(not no_test, tune, executor)
     pipeline.require_possible(chosen, out, run)
@@ -66,7 +85,11 @@ def train(
             if table is None:
                 outcome = pipeline.train_predictor(chosen, out, progress, run)
             else:
-                with recipe_of_table(table, chosen, bool(cost), device, kind, progress) as (chosen, notes):
+                with (
+                    recipe_of_features(table, chosen, group_by, ignore or ())
+                    if target
+                    else recipe_of_table(table, chosen, bool(cost), device, kind, progress)
+                ) as (chosen, notes):
                     outcome = pipeline.train_predictor(chosen, out, progress, run)
             notes += outcome.notes + ([] if no_track else [tracking.track(outcome, out, started_s)])
     except KeyboardInterrupt:
@@ -75,11 +98,13 @@ def train(
     if as_json:
         card = outcome.card.to_dict()
         card["provenance"] = {key: value for key, value in card["provenance"].items() if key != "seen"}
-        print_json(
-            {key: card[key] for key in ("name", "family", "metrics", "regimes", "provenance")} | {"warnings": notes}
-        )
+        record = {key: card[key] for key in ("name", "family", "metrics", "regimes", "provenance")}
+        if chosen.target:
+            record |= {"validation": card["fitted"]["validation"], "features": _by_group(outcome.card)}
+        print_json(record | {"warnings": notes})
         return
-    sections = [_tuned(outcome.tuning), _validation(outcome.card, chosen.costs), _test(outcome.card, out)]
+    checked = _of_features(outcome.card) if chosen.target else _validation(outcome.card, chosen.costs)
+    sections = [_tuned(outcome.tuning), checked, _test(outcome.card, out)]
     sections += [noted("Notes", notes) if notes else []]
     closing = printable(f"Saved to {out}. Use it with --predictor {flag_for(out)}")
     print_lines([*(line for section in sections if section for line in (*section, "")), closing])
@@ -112,6 +137,22 @@ def _validation(card: "Card", costs: tuple[str, ...]) -> list[str]:
     return ["Errors on the validation folds, which set the intervals", *aligned(rows, (6, 7), "  ")]
 
 
+def _by_group(card: "Card") -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for column in card.fitted["columns"]:
+        if column["name"] in card.features:
+            groups.setdefault(column["group"], []).append(column["name"])
+    return groups
+
+
+def _of_features(card: "Card") -> list[str]:
+    found, groups = card.fitted["validation"], _by_group(card).items()
+    errors = f"MAE {found['mae']:,.4g}" + f", MAPE {found['mape_percent']:.1f}%" * (card.fitted["target"]["low"] > 0)
+    listed = [f"{group}: {', '.join(name.removeprefix(f'{group}.') for name in names)}" for group, names in groups]
+    closing = f"On the validation folds, which set the interval: {errors}, over {found['rows']:,} rows"
+    return [*noted("Features, by group", listed), "", closing]
+
+
 def _new_device(kind: str, *run: str) -> list[str]:
     """A mode, where there is one, comes before a runtime and a precision."""
     mode, rest = (run[0], run[1:]) if len(run) % 2 else ("", run)
@@ -119,21 +160,22 @@ def _new_device(kind: str, *run: str) -> list[str]:
 
 
 def _test(card: "Card", out: Path) -> list[str]:
+    from forerun.data.measurement import RELATIVE_PERFORMANCE
     from forerun.train import parity
-    from forerun.train.fitters import BASELINES
     from forerun.train.scoring import OWN
 
     if not card.metrics:
         return []
-    rows = [["Cost", "Rows", "This predictor", "In its interval", "FLOPs", "Roofline", "Look-up table"]]
+    first = next(iter(card.metrics.values()))
+    baselines = [name for name in first if name not in ("rows", OWN)]
+    is_mape = "mape_percent" in first[OWN] and RELATIVE_PERFORMANCE not in card.metrics
+    rows = [["Cost", "Rows", "This predictor", "In its interval", *(_TITLES.get(n, n.title()) for n in baselines)]]
     for cost, found in card.metrics.items():
-        own, *others = (f"{found[who]['mape_percent']:,.1f}%" for who in (OWN, *BASELINES))
+        errors = (found[who] for who in (OWN, *baselines))
+        own, *others = (f"{each['mape_percent']:,.1f}%" if is_mape else f"{each['mae']:,.4g}" for each in errors)
         rows.append([cost, f"{found['rows']:,}", own, f"{found[OWN]['coverage_percent']:.0f}%", *others])
     count = len(card.provenance["test_groups"])
-    what = (
-        "a random test split"
-        if "split" in card.provenance["recipe"]
-        else f"{count:,} test famil{'ies' if count > 1 else 'y'}"
-    )
-    heading = f"MAPE on {what}, beside the baselines'"
+    groups = (("family", "families"), ("group", "groups"))[card.reads_features][count > 1]
+    what = "a random test split" if "split" in card.provenance["recipe"] else f"{count:,} test {groups}"
+    heading = f"{'MAPE' if is_mape else 'MAE'} on {what}, beside the baselines'"
     return [heading, *aligned(rows, range(1, 7), "  "), printable(f"  The parity plot is {out / parity.FILE}")]

@@ -8,10 +8,11 @@ from typing import Any
 
 from forerun._text import printable
 from forerun.data.dataset import CARD_HEADER, Dataset
-from forerun.data.measurement import Measurement
+from forerun.data.measurement import RELATIVE_PERFORMANCE, Measurement
 from forerun.workloads.settings import FPGA_RUNTIMES
 
 _START, _END = "<!-- Forerun rewrites the text from here -->", "<!-- to here. -->"
+_MEASURED = {"designs": "Costs are", "loads": "Relative performance is"}
 
 
 def noise_floor(dataset: Dataset) -> dict[str, list[float]]:
@@ -19,8 +20,9 @@ def noise_floor(dataset: Dataset) -> dict[str, list[float]]:
     repeats = {_question(row): row for row in dataset.stream() if _is_repeat(row) and row.is_usable}
     differences = defaultdict(list)
     for row in dataset.stream():
-        if "latency_ms" in row.costs and not _is_repeat(row) and (again := repeats.get(_question(row))):
-            differences[_kind(row)].append(100 * abs(again.costs["latency_ms"] / row.costs["latency_ms"] - 1))
+        cost = RELATIVE_PERFORMANCE if row.features else "latency_ms"
+        if row.costs.get(cost) and not _is_repeat(row) and (again := repeats.get(_question(row))):
+            differences[_kind(row)].append(100 * abs(again.costs[cost] / row.costs[cost] - 1))
     return dict(differences)
 
 
@@ -42,7 +44,7 @@ def _describe(dataset: Dataset) -> Iterator[str]:
     for row in (row for row in dataset.stream() if row.machine and ran_jobs(row.machine)):
         counts[row.source, row.device, _kind(row), row.status.value] += 1
         machines.add(row.machine)
-        methods.add(row.method and f"{'Costs are' if _kind(row) == 'designs' else 'Latency is'} {row.method}.")
+        methods.add(row.method and f"{_MEASURED.get(_kind(row), 'Latency is')} {row.method}.")
     if not counts:
         return
     rows = [[*key, f"{count:,}"] for key, count in sorted(counts.items())]
@@ -50,8 +52,9 @@ def _describe(dataset: Dataset) -> Iterator[str]:
     rows = [_machine_cells(dataset.machine(machine_id)) for machine_id in sorted(machines)]
     yield from _table("Machines", ["Id", "Device", "Probed ceilings", "Stack"], rows)
     yield from ("## Method", "", *(f"- {printable(method)}" for method in sorted(methods - {""})))
-    yield "- Weights and inputs are random, unless a model brings its own."
-    if any(kind != "designs" for _, _, kind, _ in counts):
+    if kinds := {kind for _, _, kind, _ in counts} - {"loads"}:
+        yield "- Weights and inputs are random, unless a model brings its own."
+    if kinds - {"designs"}:
         yield "- Each step is warmed up, then repeated until its median settles."
     yield ""
     rows = [
@@ -86,6 +89,8 @@ def _table(title: str, header: list[str], rows: list[list[str]]) -> Iterator[str
 
 
 def _kind(row: Measurement) -> str:
+    if row.model.startswith("load:"):
+        return "loads"
     if row.settings.runtime in FPGA_RUNTIMES:
         return "designs"
     return "kernels" if row.model.startswith("kernel:") else "models"

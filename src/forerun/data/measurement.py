@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from forerun.data.features import Features
 from forerun.workloads.settings import Settings
 
 REAL_COSTS = (
@@ -27,8 +28,6 @@ WHOLE_COSTS = (
 )
 COSTS = REAL_COSTS + WHOLE_COSTS
 RELATIVE_PERFORMANCE = "relative_performance"  # a job's speed over its speed alone; a cost of rows with features
-# A number, a category, or a trace over time.
-Feature = float | str | tuple[float, ...]
 # Of a table of measurements, before the settings and after the costs.
 LEADING_COLUMNS = ("model", "device", "group")
 TRAILING_COLUMNS = ("status", "rebuild", "source", "run", "machine", "method", "note", "sample_id")
@@ -87,7 +86,7 @@ class Measurement:
     job: str = ""  # the same on every machine that runs the campaign
     machine: str = ""  # names a record in the dataset
     # The question, for a row that has no graph. Then its costs may have any names, and `model` is only a label.
-    features: Mapping[str, Feature] = field(default_factory=dict)
+    features: Features = field(default_factory=dict)
 
     @property
     def sample_id(self) -> str:

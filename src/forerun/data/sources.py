@@ -3,7 +3,7 @@
 import http.client
 import tomllib
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class PublicSource:
     credit: str
     url: str  # of the repository's root, at the pinned commit
     files: tuple[str, ...]
+    aliases: Sequence[str] = ()
     caveat: str = ""  # about the licence
     fetch: str = ""  # the command, for a source too large for `download`
     other_urls: Mapping[str, str] = field(default_factory=dict)  # for files that come from another commit
@@ -60,6 +61,11 @@ def public_sources() -> dict[str, PublicSource]:
     return {
         name: PublicSource(name, files=tuple(facts.pop("files")), **facts) for name, facts in sorted(described.items())
     }
+
+
+def own_name(name: str) -> str:
+    """Of the source that also goes by this one, if there is any."""
+    return next((source.name for source in public_sources().values() if name.casefold() in source.aliases), name)
 
 
 def find_source(name: str) -> PublicSource:

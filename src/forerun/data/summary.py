@@ -1,9 +1,11 @@
 """What a dataset holds, with every row accounted for."""
 
+import json
 from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from forerun.data.dataset import Dataset
@@ -11,7 +13,7 @@ from forerun.data.measurement import REBUILD_MEANINGS, Rebuild, Status
 from forerun.data.parts import settings_of
 
 _RUN_FIELDS = ("device", "stack", "mode", "runtime", "precision")
-_KIND_COLUMNS = ["device", "stack", "settings", "status", "rebuild"]
+_KIND_COLUMNS = ["device", "stack", "settings", "status", "rebuild", "has_features"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Summary:
     groups: int
     runs: list[dict[str, Any]]
     set_aside: list[SetAside]
+    targets: list[str]  # of the rows with features
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -39,9 +42,12 @@ class Summary:
 
 def summarise(dataset: Dataset) -> Summary:
     runs, usable = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-    models, groups, set_aside = set(), set(), []
+    models, groups, targets, set_aside = set(), set(), set[str](), []
     is_set_aside = (pc.field("status") != Status.OK.value) | (pc.field("rebuild") != Rebuild.EXACT.value)
-    for table in dataset.tables([*_KIND_COLUMNS, "model", "group", "note"]):
+    for table in dataset.tables([*_KIND_COLUMNS[:-1], "model", "group", "note", "targets"]):
+        packed = table["targets"] if "targets" in table.column_names else pa.nulls(len(table))
+        targets.update(name for each in filter(None, packed.unique().to_pylist()) for name in json.loads(each))
+        table = table.append_column("has_features", packed.is_valid())
         models.update(table["model"].unique().to_pylist())
         groups.update(table["group"].unique().to_pylist())
         for kind in table.group_by(_KIND_COLUMNS, use_threads=False).aggregate([([], "count_all")]).to_pylist():
@@ -66,9 +72,12 @@ def summarise(dataset: Dataset) -> Summary:
             SetAside(*reason, len(members), {row["model"]: row["note"] for row in members})
             for reason, members in sorted(unusable.items(), key=lambda item: -len(item[1]))
         ],
+        targets=sorted(targets),
     )
 
 
 def _run(record: dict[str, Any]) -> tuple[str, ...]:
     settings = settings_of(record["settings"], record["stack"])
+    if record["has_features"]:
+        return record["device"], *[""] * len(_RUN_FIELDS[1:])
     return record["device"], *(getattr(settings, name) or "" for name in _RUN_FIELDS[1:])

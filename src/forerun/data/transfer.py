@@ -3,7 +3,7 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,17 @@ def export_csv(dataset: Dataset, path: Path) -> int:
     """A table of questions with their costs. Raw samples stay in Parquet."""
     if path.exists():
         raise ForerunError(f"{path} exists already. Remove it, or choose another --out.")
-    header = [*LEADING_COLUMNS, *NAMES, *COSTS, *TRAILING_COLUMNS, "details"]
-    return write_csv(path, header, map(_cells, dataset.stream()))
+    middle = [*NAMES, *COSTS]
+    if any("targets" in table.column_names for table in dataset.tables(["targets"])):
+        named = ((*row.features, *row.costs) if row.features else middle for row in dataset.stream())
+        middle = list(dict.fromkeys(name for names in named for name in names))
+    own = [name for name in (*LEADING_COLUMNS, *TRAILING_COLUMNS, "details") if name not in middle]
+    header = [
+        *(name for name in own if name in LEADING_COLUMNS),
+        *middle,
+        *(n for n in own if n not in LEADING_COLUMNS),
+    ]
+    return write_csv(path, header, (map(_cells(row).get, header) for row in dataset.stream()))
 
 
 def write_table(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
@@ -61,7 +70,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
         try:
             with draft.open("w", newline="", encoding="utf-8") as file:
                 writer = csv.writer(file, lineterminator="\n")
-                writer.writerow(header)
+                writer.writerow(map(_inert, header))
                 for row in rows:
                     writer.writerow(map(_inert, row))
                     count += 1
@@ -73,12 +82,15 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
     return count
 
 
-def _cells(row: Measurement) -> Iterator[Any]:
-    yield from (getattr(row, name) for name in LEADING_COLUMNS)
-    yield from row.settings.to_cells().values()
-    yield from map(row.costs.get, COSTS)
-    yield from (getattr(row, name) for name in TRAILING_COLUMNS)
-    yield json.dumps(row.details)
+def _cells(row: Measurement) -> dict[str, Any]:
+    own = {name: getattr(row, name) for name in (*LEADING_COLUMNS, *TRAILING_COLUMNS)}
+    question = feature_cells(row) if row.features else row.settings.to_cells()
+    return own | {"details": json.dumps(row.details)} | question | dict(row.costs)
+
+
+def feature_cells(row: Measurement) -> dict[str, Any]:
+    """A trace is a list in one cell."""
+    return {name: json.dumps(value) if isinstance(value, tuple) else value for name, value in row.features.items()}
 
 
 def _inert(cell: Any) -> Any:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from forerun._progress import Progress
 from forerun.data.measurement import Measurement
 from forerun.data.sources import public_sources
-from forerun.data.transfer import write_csv
+from forerun.data.transfer import feature_cells, write_csv
 from forerun.errors import ForerunError
 from forerun.eval.labels import rebuilt_rows_of
 from forerun.eval.task import ROLES, Task
@@ -23,6 +22,8 @@ from forerun.train.pipeline import require_writable
 from forerun.workloads.graph import SUFFIX
 from forerun.workloads.settings import NAMES
 
+# The names of those before the groups and after them, and the cells by sample id.
+_Columns = tuple[list[str], list[str], dict[str, dict[str, Any]]]
 _DESCRIBED = ("flops", "traffic_bytes", "kernels", "weights", "graph")
 _README = """# {name}, version {version}
 
@@ -30,17 +31,21 @@ _README = """# {name}, version {version}
 
 | File | Holds |
 |---|---|
-| `train.csv` | rows with their costs, and each step's FLOPs, memory traffic, kernels and count of weights |
+| `train.csv` | rows with their costs, and {described} |
 {adapt}| `test.csv` | the rows to predict |
 | `template.csv` | what to fill in. You may add `{cost}_low` and `{cost}_high`, for a 90% interval. |
-| `graphs/` | each row's operators and tensors, as gzipped JSON |
-| `devices.json` | each device's figures |
-
+{others}
 Validate by `group`: no group of the test rows has a labelled row. Then:
 
     forerun eval score {argument} predictions.csv
     forerun eval submit {argument} predictions.csv --name NAME
 {credits}"""
+_OF_GRAPHS = {
+    "described": "each step's FLOPs, memory traffic, kernels and count of weights",
+    "others": "| `graphs/` | each row's operators and tensors, as gzipped JSON |\n"
+    "| `devices.json` | each device's figures |\n",
+}
+_OF_FEATURES = {"described": "their features; a trace over time is a JSON list in one cell", "others": ""}
 
 
 def export_task(task: Task, out: Path, progress: Progress) -> None:
@@ -59,35 +64,56 @@ def export_task(task: Task, out: Path, progress: Progress) -> None:
 
 
 def _write(task: Task, rows: dict[str, Rows], folder: Path, progress: Progress) -> None:
-    (folder / "graphs").mkdir()
     every: dict[Any, list[Measurement]] = {}
     for by_dataset in rows.values():
         for dataset, found in by_dataset.items():
             every.setdefault(dataset, []).extend(found)
-    described = dict(map_cases(partial(_described, folder), every, progress))
-    used = {name for row in each_row(every) for name in row.settings.chosen()}
-    settings = [name for name in NAMES if name in used]
+    asked, described, cells = _of_features(every) if task.spec.features else _of_graphs(every, folder, progress)
     for role, by_dataset in rows.items():
         costs, by_id = task.spec.costs * (role != "test"), {row.sample_id: row for row in each_row(by_dataset)}
+        header = ["sample_id", *asked, "group", "family", "series", *described, "source", "run", *costs]
         pinned, lines = task.rows[role], []
         for key, *named in zip(pinned.sample_id, pinned.group, pinned.family, pinned.series, strict=True):
-            row = by_id[key]
-            question = [row.model, row.device, *_settings(row, settings)]
-            lines.append([key, *question, *named, *described[key], row.source, row.run, *map(row.costs.get, costs)])
-        header = ["sample_id", "model", "device", *settings, "group", "family", "series", *_DESCRIBED, "source", "run"]
-        write_csv(folder / f"{role}.csv", [*header, *costs], lines)
+            row, given = by_id[key], cells[key].get
+            lines.append(
+                [
+                    key,
+                    *map(given, asked),
+                    *named,
+                    *map(given, described),
+                    row.source,
+                    row.run,
+                    *map(row.costs.get, costs),
+                ]
+            )
+        write_csv(folder / f"{role}.csv", header, lines)
     blanks = [None] * len(task.spec.costs)
     write_csv(folder / "template.csv", ["sample_id", *task.spec.costs], ([key, *blanks] for key in task.test.sample_id))
-    devices = {row.device: dataset.device_of(row) for dataset, found in every.items() for row in found}
+    (folder / "README.md").write_text(_readme(task), "utf-8")
+
+
+def _of_features(rows: Rows) -> _Columns:
+    """A row's name is left out, since it may say more than its features do."""
+    cells = {row.sample_id: feature_cells(row) for row in each_row(rows)}
+    return [], sorted({name for each in cells.values() for name in each}), cells
+
+
+def _of_graphs(rows: Rows, folder: Path, progress: Progress) -> _Columns:
+    """Writes the graphs and the devices too."""
+    (folder / "graphs").mkdir()
+    described = dict(map_cases(partial(_described, folder), rows, progress))
+    used = {name for row in each_row(rows) for name in row.settings.chosen()}
+    cells = {
+        row.sample_id: {"model": row.model, "device": row.device, **row.settings.to_cells()}
+        | dict(zip(_DESCRIBED, described[row.sample_id], strict=True))
+        for row in each_row(rows)
+    }
+    devices = {row.device: dataset.device_of(row) for dataset, found in rows.items() for row in found}
     figures = {
         name: each.to_dict() if each.has_data_sheet else {"kind": each.kind} for name, each in sorted(devices.items())
     }
     (folder / "devices.json").write_text(json.dumps(figures, indent=1) + "\n", "utf-8")
-    (folder / "README.md").write_text(_readme(task), "utf-8")
-
-
-def _settings(row: Measurement, names: list[str]) -> Iterator[Any]:
-    return map(row.settings.to_cells().__getitem__, names)
+    return ["model", "device", *(name for name in NAMES if name in used)], list(_DESCRIBED), cells
 
 
 def _described(folder: Path, row: Measurement, case: Case) -> tuple[str, list[Any]]:
@@ -110,6 +136,7 @@ def _amounts(step: Case) -> tuple[int, int, int]:
 def _readme(task: Task) -> str:
     spec, sources = task.spec, public_sources()
     return _README.format(
+        **(_OF_FEATURES if spec.features else _OF_GRAPHS),
         name=spec.name,
         argument=spec.name if task.argument == spec.name else "TASK_FOLDER",
         version=spec.version,

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from forerun._paths import write_atomically
 from forerun._progress import Progress
+from forerun.data import features
 from forerun.data.dataset import Dataset
 from forerun.data.measurement import Measurement
 from forerun.errors import ForerunError
@@ -44,7 +45,10 @@ def pin_task(folder: Path, progress: Progress) -> Task:
         for dataset in datasets_of(spec, folder)
         for row in dataset.stream(where=_wanted(spec))
         if row.is_usable and row.costs.keys() >= {*spec.costs} and not matches(group_of(spec, row), spec.leave_out)
+        if bool(row.features) == spec.features
     ]
+    if any(row.costs[cost] < 0 for _, row in usable for cost in spec.costs):
+        raise ForerunError(f"{spec.name} has a negative label, and the metrics need none. Shift the target.")
     groups = {group_of(spec, row) for _, row in usable}
     if unmet := [pattern for pattern in spec.test_groups if not any(matches(group, (pattern,)) for group in groups)]:
         raise ForerunError(f"No group of {spec.name}'s data matches {unmet[0]!r}. Correct test_groups.")
@@ -140,8 +144,8 @@ def _graph_hash(row: Measurement, case: Case) -> tuple[str, str]:
 def _graphs(chosen: Sequence[_Chosen], progress: Progress) -> dict[str, str]:
     hashes, lacking = {}, defaultdict(list)
     for dataset, row, _ in chosen:
-        if row.graph_hash:
-            hashes[row.sample_id] = row.graph_hash
+        if row.graph_hash or row.features:
+            hashes[row.sample_id] = row.graph_hash or features.digest_of(row.features)
         else:
             lacking[dataset].append(row)
     hashes.update(map_cases(_graph_hash, lacking, progress))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from forerun._paths import content, home
 from forerun._progress import Progress
+from forerun.data.features import Features
 from forerun.data.measurement import Measurement
 from forerun.errors import ForerunError, one_of
 from forerun.eval.entries import NO_DATA, OWN_SPLIT
@@ -22,8 +24,9 @@ from forerun.models.case import Case
 from forerun.models.costs import LATENCY
 from forerun.models.generation import costs_given, estimate_of
 from forerun.models.memory.baselines import BASELINES
-from forerun.models.predictor import Predictor
-from forerun.models.storage import load_predictor
+from forerun.models.predictor import Cost, Predictor
+from forerun.models.regression.predictor import RegressionPredictor
+from forerun.models.storage import load_stored
 from forerun.models.summed import SummedPredictor
 from forerun.train.calibrate import Timed, calibrate
 from forerun.train.examples import Rows, each_row, map_cases
@@ -34,7 +37,7 @@ from forerun.train.seen import rows_seen
 FORMULAS = {name.lower(): formula for name, formula in BASELINES.items()}
 _DIGITS = 5
 
-_Answer = Callable[[Case], dict[str, float]]  # by column
+_Answer = Callable[[Any], dict[str, float]]  # from a case or from features, to figures by column
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,17 @@ def run_family(task: Task, family_or_recipe: str, progress: Progress) -> Ran:
         found = _answered(task, rebuilt_rows_of(task, "test"), answers, progress)
         return Ran(*found, NO_DATA, f"Forerun's version of the {family_or_recipe} estimate.")
     is_recipe = family_or_recipe.endswith(".toml") or (content("train") / f"{family_or_recipe}.toml").is_file()
+    target = task.spec.costs[0] * task.spec.features
+    given = read_recipe(family_or_recipe) if is_recipe else None
+    if given and bool(given.target) != bool(target):
+        if family_or_recipe.endswith(".toml") or family_or_recipe != given.family:
+            raise ForerunError(
+                f"The recipe {given.name} does not read what {task.name} gives. Choose another --family."
+            )
+        given = None  # a family of that name reads features too
     recipe = replace(
-        read_recipe(family_or_recipe) if is_recipe else Recipe(family_or_recipe, family_or_recipe),
+        given or Recipe(family_or_recipe, family_or_recipe, target=target),
+        target=target,
         **dict.fromkeys(("leave_out", "devices", "runs", "runtimes", "test_groups"), ()),  # type: ignore[arg-type]
         datasets=task.spec.datasets,
         costs=task.spec.costs,
@@ -68,7 +80,7 @@ def run_family(task: Task, family_or_recipe: str, progress: Progress) -> Ran:
     )
     rows, out = regrouped(task, "train", rebuilt_rows_of(task, "train")), predictor_folder(task, family_or_recipe)
     notes = train_predictor(recipe, out, progress, Run(scores_test=False), rows).notes
-    ran = run_predictor(task, load_predictor(out), progress)
+    ran = run_predictor(task, load_stored(out), progress)
     return replace(ran, predictions=replace(ran.predictions, notes=(f"The predictor is kept in {out}.", *notes)))
 
 
@@ -76,10 +88,13 @@ def predictor_folder(task: Task, family_or_recipe: str) -> Path:
     return home() / "predictors" / task.name / Path(family_or_recipe).stem
 
 
-def run_predictor(task: Task, predictor: Predictor, progress: Progress) -> Ran:
+def run_predictor(task: Task, predictor: Predictor | RegressionPredictor, progress: Progress) -> Ran:
     card, rows = predictor.card, rebuilt_rows_of(task, "test")
     generates = all(row.settings.mode == "generate" for row in each_row(rows))
-    given = costs_given(predictor) if generates else predictor.costs
+    given = costs_given(predictor) if generates and not isinstance(predictor, RegressionPredictor) else predictor.costs
+    if card.reads_features != task.spec.features:
+        theirs, ours = ("features", "graphs") if card.reads_features else ("graphs", "features")
+        raise ForerunError(f"{card.name} reads {theirs}, and the rows of {task.name} have {ours}. Try --family.")
     if lacking := [cost for cost in task.spec.costs if cost not in given]:
         raise ForerunError(f"{card.name} did not learn {one_of(lacking)}, which {task.name} asks for. Try --family.")
     if seen := rows_seen(card, list(each_row(rows))):
@@ -88,8 +103,11 @@ def run_predictor(task: Task, predictor: Predictor, progress: Progress) -> Ran:
             f"{task.pin.counts['test']:,} test rows, such as {seen[0].model}. Train on the task's own rows, with "
             f"--family {card.family}."
         )
-    predictors = dict.fromkeys(task.test.series, predictor) | _adapted(task, predictor, progress)
-    answers = {series: partial(_by_predictor, each, task.spec.costs) for series, each in predictors.items()}
+    if isinstance(predictor, RegressionPredictor):
+        answers: dict[str, _Answer] = dict.fromkeys(task.test.series, partial(_by_features, predictor))
+    else:
+        predictors = dict.fromkeys(task.test.series, predictor) | _adapted(task, predictor, progress)
+        answers = {series: partial(_by_predictor, each, task.spec.costs) for series, each in predictors.items()}
     is_own = card.provenance.get("rows_sha256") == task.pin.labels_sha256["train"] and not card.fitted.get(
         "calibrations"
     )
@@ -127,14 +145,24 @@ def _by_predictor(predictor: Predictor, costs: tuple[str, ...], case: Case) -> d
     for name in costs:
         if not (cost := given.get(name)):
             raise ForerunError(f"{predictor.card.name} gives no {name} on {case.device.name}. Try --family.")
-        answer |= {name: cost.value, name + ENDS[0]: cost.low, name + ENDS[1]: cost.high}
+        answer |= _columns(name, cost)
     return answer
 
 
+def _by_features(predictor: RegressionPredictor, features: Features) -> dict[str, float]:
+    ((name, cost),) = predictor.estimates([features])[0].costs.items()
+    return _columns(name, cost)
+
+
+def _columns(name: str, cost: Cost) -> dict[str, float]:
+    return {name: cost.value, name + ENDS[0]: cost.low, name + ENDS[1]: cost.high}
+
+
 def _one(
-    answers: Mapping[str, _Answer], series_of: Mapping[str, str], row: Measurement, case: Case
+    answers: Mapping[str, _Answer], series_of: Mapping[str, str], row: Measurement, case: Case | None = None
 ) -> tuple[str, tuple[dict[str, float], float]]:
-    sample_id, alone = row.sample_id, Case(case.graph, case.device, case.settings)  # with no other row's work done
+    alone = Case(case.graph, case.device, case.settings) if case else row.features  # with no other row's work done
+    sample_id = row.sample_id
     start_s = time.process_time()
     answer = answers[series_of[sample_id]](alone)
     return sample_id, (answer, 1e3 * (time.process_time() - start_s))
@@ -142,7 +170,8 @@ def _one(
 
 def _answered(task: Task, rows: Rows, answers: Mapping[str, _Answer], progress: Progress) -> tuple[Predictions, float]:
     series_of = dict(zip(task.test.sample_id, task.test.series, strict=True))
-    by_id = dict(map_cases(partial(_one, answers, series_of), rows, progress))
+    one = partial(_one, answers, series_of)
+    by_id = dict(map(one, each_row(rows)) if task.spec.features else map_cases(one, rows, progress))
     found, times_ms = zip(*map(by_id.__getitem__, task.test.sample_id), strict=True)
     columns = {name: np.array([float(f"{each[name]:.{_DIGITS}g}") for each in found]) for name in found[0]}
     return Predictions(columns), float(f"{statistics.median(times_ms):.3g}")

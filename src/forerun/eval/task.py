@@ -74,11 +74,15 @@ class Spec:
     notes: str = ""
     superseded_by: str = ""
     references: tuple[Reference, ...] = ()
+    features: bool = False  # the rows have features in place of graphs, and one cost of any name
 
     def __post_init__(self) -> None:
         if not NAME.fullmatch(self.name):
             raise ValueError("the name has to be up to 64 letters, digits, dots and hyphens")
-        if not self.datasets or not self.costs or self.costs != tuple(cost for cost in COSTS if cost in self.costs):
+        if self.features and (len(self.costs) != 1 or self.adapt):
+            raise ValueError("a task with features has one cost, and no rows to adapt to")
+        known = self.costs if self.features else tuple(cost for cost in COSTS if cost in self.costs)
+        if not self.datasets or not self.costs or self.costs != known:
             raise ValueError(f"it needs datasets, and costs in this order: {', '.join(COSTS)}")
         if self.headline not in HEADLINES or self.group_by not in GROUPINGS:
             raise ValueError(f"headline has to be {one_of(HEADLINES)}, and group_by {one_of(GROUPINGS)}")
@@ -100,7 +104,7 @@ class Pinned(NamedTuple):
     family: list[str]
     part: list[str]
     device: list[str]
-    graph: list[str]  # the start of its hash when the task was pinned
+    graph: list[str]  # the start of its hash, or its features', when the task was pinned
 
     @property
     def part_on_device(self) -> list[str]:

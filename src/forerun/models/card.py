@@ -8,7 +8,8 @@ from typing import Any
 from forerun.devices import Device
 
 # Since 2, a predictor may hold calibrations; since 3, any costs and members of unlike sizes; since 4, the second prior.
-FORMAT_VERSION = 4
+# Only one that reads features needs 5, so the others are written as 4.
+FORMAT_VERSION = 5
 COVERAGE = 0.9  # of every interval
 _PROBES_AGREE = 1.6
 
@@ -75,6 +76,11 @@ class Card:
     metrics: Mapping[str, Any] = field(default_factory=dict)  # on the test split, by cost and then by family
 
     @property
+    def reads_features(self) -> bool:
+        """In place of a graph. Then it has no devices and no regimes."""
+        return "columns" in self.fitted
+
+    @property
     def kind(self) -> str:
         """Of its first device. FPGAs never share a predictor with other kinds."""
         return self.devices[self.regimes[0].device].kind
@@ -133,7 +139,7 @@ class Card:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.reads_features else 4,
             "name": self.name,
             "family": self.family,
             "provenance": self.provenance,
@@ -165,7 +171,7 @@ class Card:
             valid_range={name: (float(low), float(high)) for name, (low, high) in ranges.items()},
             metrics=record.get("metrics", {}),
         )
-        for found in (first, *card.other_costs.values()):
+        for found in () if card.reads_features else (first, *card.other_costs.values()):
             if not found.regimes or any(regime.device not in card.devices for regime in found.regimes):
                 raise ValueError("the card's regimes are not those of its devices")
         return card

@@ -83,7 +83,9 @@ class Estimate:
     chip: ChipUse | None = None
 
 
-class Predictor(Protocol):
+class Stored(Protocol):
+    """What a predictor's folder holds, whether it reads graphs or features."""
+
     @property
     def card(self) -> Card: ...
 
@@ -91,7 +93,9 @@ class Predictor(Protocol):
     def costs(self) -> tuple[str, ...]:
         """Those that it learned."""
 
-    def estimate(self, case: Case) -> Estimate: ...
-
     def arrays(self) -> Mapping[str, NDArray[Any]]:
         """What is stored beside the card."""
+
+
+class Predictor(Stored, Protocol):
+    def estimate(self, case: Case) -> Estimate: ...

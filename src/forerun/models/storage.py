@@ -17,7 +17,8 @@ from forerun.errors import ForerunError, did_you_mean
 from forerun.models.card import FORMAT_VERSION, Card
 from forerun.models.correctors import log_factors_of
 from forerun.models.memory.predictor import MemoryPredictor
-from forerun.models.predictor import Predictor
+from forerun.models.predictor import Predictor, Stored
+from forerun.models.regression.predictor import FAMILIES, RegressionPredictor
 from forerun.models.summed import SummedPredictor
 from forerun.models.utilisation import UtilisationPredictor
 
@@ -34,7 +35,7 @@ _SIGNS_OF_DAMAGE = (
 )
 
 
-def save_predictor(predictor: Predictor, folder: Path) -> None:
+def save_predictor(predictor: Stored, folder: Path) -> None:
     weights = safetensors.numpy.save({name: np.array(array, order="C") for name, array in predictor.arrays().items()})
     card = predictor.card.to_dict() | {"weights_sha256": hashlib.sha256(weights).hexdigest()}
     try:
@@ -46,6 +47,16 @@ def save_predictor(predictor: Predictor, folder: Path) -> None:
 
 
 def load_predictor(name_or_folder: str | os.PathLike[str] = "mlp") -> Predictor:
+    """As `load_stored`, for a question about a model."""
+    if isinstance(predictor := load_stored(name_or_folder), RegressionPredictor):
+        raise ForerunError(
+            f"{predictor.card.name} predicts {predictor.target.name} from columns of features, not from a model. "
+            "Ask it with `forerun predict --table FILE`, or choose another --predictor."
+        )
+    return predictor
+
+
+def load_stored(name_or_folder: str | os.PathLike[str]) -> Predictor | RegressionPredictor:
     """A shipped predictor by name, or the one in a folder."""
     name = os.fspath(name_or_folder)
     shipped = _shipped_names()
@@ -68,11 +79,11 @@ def _shipped_names() -> list[str]:
 
 
 @cache
-def _load_shipped(name: str) -> Predictor:
+def _load_shipped(name: str) -> Predictor | RegressionPredictor:
     return _load(content("models") / name)
 
 
-def _load(folder: Path) -> Predictor:
+def _load(folder: Path) -> Predictor | RegressionPredictor:
     try:
         for name, limit in _MAX_BYTES.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size > limit:
@@ -80,7 +91,8 @@ def _load(folder: Path) -> Predictor:
         record = json.loads((folder / _CARD).read_bytes())
         if record["format_version"] > FORMAT_VERSION:
             raise ForerunError(f"The predictor in {folder} is in a newer format. Upgrade Forerun to use it.")
-        if (family := record["family"]) not in _SPECIALISTS and not log_factors_of(family):
+        family = (card := Card.from_dict(record)).family
+        if not (family in FAMILIES if card.reads_features else family in _SPECIALISTS or log_factors_of(family)):
             raise ForerunError(
                 f"The predictor in {folder} is of the family {family!r:.60}, which is not installed. "
                 "Install the package that provides it, or upgrade Forerun."
@@ -88,7 +100,9 @@ def _load(folder: Path) -> Predictor:
         weights = (folder / _WEIGHTS).read_bytes()
         if hashlib.sha256(weights).hexdigest() != record["weights_sha256"]:
             raise ValueError("the weights are not the ones that the card describes")
+        if card.reads_features:
+            return RegressionPredictor.from_arrays(card, safetensors.numpy.load(weights))
         load: Callable[[Card, Any], Predictor] = _SPECIALISTS.get(family, SummedPredictor.from_arrays)
-        return load(Card.from_dict(record), safetensors.numpy.load(weights))
+        return load(card, safetensors.numpy.load(weights))
     except _SIGNS_OF_DAMAGE as error:
         raise ForerunError(f"The predictor in {folder} is damaged ({error}). Copy or train it again.") from error

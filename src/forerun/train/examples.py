@@ -43,6 +43,7 @@ def rows_of(recipe: Recipe) -> Rows:
     def teaches(row: Measurement) -> bool:
         return (
             row.is_usable
+            and bool(row.features) == bool(recipe.target)
             and any(cost in recipe.costs for cost in costs_taught(row))
             # A Triton kernel's graph is that of the library's product, which runs at another speed.
             and not row.model.startswith("kernel:triton")
@@ -52,7 +53,8 @@ def rows_of(recipe: Recipe) -> Rows:
 
     def teaching(dataset: Dataset) -> Iterator[Measurement]:
         for row in filter(teaches, _sampled(dataset, recipe)):
-            is_gpus_kernel = row.group.startswith("kernel:") and dataset.device_of(row).kind == "gpu"
+            is_kernel = row.group.startswith("kernel:") and not row.features
+            is_gpus_kernel = is_kernel and dataset.device_of(row).kind == "gpu"
             yield replace(row, group=lot_of(row.model)) if is_gpus_kernel else row
 
     datasets = map(Dataset.find, recipe.datasets)

@@ -104,3 +104,48 @@ class Boosting:
     rows_per_leaf: Annotated[int, Range(1, 10**6)] = 15
     row_share: Annotated[float, Range(0.05, 1)] = 0.7
     feature_share: Annotated[float, Range(0.05, 1)] = 0.4
+
+
+# The rest are for a target that is learned from features.
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    width: Annotated[int, Range(4, 2048, (16, 48), multiple=4)] = 32
+    layers: Annotated[int, Range(1, 12)] = 1  # of each of its two encoders
+    steps: _Steps = 1500
+    rows_per_step: _RowsPerStep = 64
+    learning_rate: _LearningRate = 0.005
+    weight_decay: _Penalty = 0.05
+    feature_noise: _Noise = 0.05
+    sparsity: Annotated[float, Range(0, 1)] = 0.001  # a penalty on the linear part's weights
+
+
+@dataclass(frozen=True)
+class FeatureTrees:
+    count: _Count = 400
+    depth: _Depth = 6
+    shrinkage: _Shrinkage = 0.05
+    rows_per_leaf: Annotated[int, Range(1, 10**6, (1, 20))] = 2
+    row_share: _Share = 0.7
+    feature_share: _Share = 0.5
+
+
+@dataclass(frozen=True)
+class FeatureForest:
+    count: _Count = 100
+    depth: Annotated[int, Range(1, 14, (4, 12))] = 12
+    rows_per_leaf: Annotated[int, Range(1, 10**6, (1, 20))] = 2
+    feature_share: _Share = 0.5
+
+
+@dataclass(frozen=True)
+class FeatureTree(FeatureForest):
+    count: Annotated[int, Range(1, 1)] = 1
+    rows_per_leaf: Annotated[int, Range(1, 10**6, (1, 20))] = 5
+    feature_share: _Share = 1.0
+
+
+@dataclass(frozen=True)
+class FeatureRule:
+    feature: str = ""

@@ -9,6 +9,7 @@ import numpy as np
 
 from forerun._paths import write_atomically
 from forerun._text import printable
+from forerun.data.measurement import RELATIVE_PERFORMANCE
 from forerun.errors import ForerunError
 from forerun.models.card import Card
 from forerun.models.costs import floor_of
@@ -31,13 +32,17 @@ def save(scored: Sequence[Scored], card: Card, folder: Path) -> None:
     columns, rows = min(_COLUMNS, len(card.metrics)), -(-len(card.metrics) // _COLUMNS)
     figure = Figure(figsize=(5.2 * columns, 5.2 * rows + 0.6), dpi=110, layout="constrained")
     split = card.provenance["recipe"].get("split", "grouped")
-    title = f"{card.name} ({card.family}), on {'families left out' if split == 'grouped' else 'a random split'}"
+    left_out = f"{'groups' if card.reads_features else 'families'} left out"
+    title = f"{card.name} ({card.family}), on {left_out if split == 'grouped' else 'a random split'}"
     figure.suptitle(printable(title), parse_math=False, fontweight="bold", wrap=True)
     devices = sorted({each.device for each in scored})
     for number, (cost, metrics) in enumerate(card.metrics.items(), 1):
         axes = figure.add_subplot(rows, columns, number)
-        _draw(axes, cost, [each for each in scored if each.cost == cost], devices)
-        axes.set_title(f"MAPE {metrics[OWN]['mape_percent']:.1f}% on {metrics['rows']:,} rows", loc="left")
+        own = metrics[OWN]
+        is_log = "mape_percent" in own and cost != RELATIVE_PERFORMANCE
+        _draw(axes, cost, [each for each in scored if each.cost == cost], devices, is_log)
+        error = f"MAPE {own['mape_percent']:.1f}%" if is_log else f"MAE {own['mae']:.3g}"
+        axes.set_title(f"{error} on {metrics['rows']:,} rows", loc="left")
     figure.savefig(picture := io.BytesIO(), format="png")
     try:
         write_atomically(folder / FILE, picture.getvalue())
@@ -45,15 +50,16 @@ def save(scored: Sequence[Scored], card: Card, folder: Path) -> None:
         raise ForerunError(f"The predictor is saved, but {folder / FILE} is not: {error.strerror}.") from error
 
 
-def _draw(axes: Any, cost: str, scored: Sequence[Scored], devices: list[str]) -> None:
+def _draw(axes: Any, cost: str, scored: Sequence[Scored], devices: list[str], is_log: bool) -> None:
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     figures = np.array([(s.measured, s.predicted.value, s.predicted.low, s.predicted.high) for s in scored])
-    zeros = f" (0 is drawn at {floor_of(cost):g})" if not figures[:, 0].all() else ""
-    figures, label = figures.clip(floor_of(cost)), cost
+    zeros = f" (0 is drawn at {floor_of(cost):g})" if is_log and not figures[:, 0].all() else ""
+    figures, label = figures.clip(floor_of(cost)) if is_log else figures, printable(cost).replace("$", r"\$")
     if cost.endswith("_bytes"):
-        figures, label = figures / 2**20, cost.replace("_bytes", "_mib")
-    ends = np.array([figures[:, :2].min() / 1.3, figures[:, :2].max() * 1.3])
+        figures, label = figures / 2**20, label.replace("_bytes", "_mib")
+    ends = np.array([figures[:, :2].min(), figures[:, :2].max()])
+    ends = ends * [1 / 1.3, 1.3] if is_log else ends + np.array([-0.05, 0.05]) * (np.ptp(ends) or 1)
     axes.fill_between(ends, ends / 1.1, ends * 1.1, color="0.88", label="within 10%")
     axes.plot(ends, ends, color="0.5", linewidth=0.8)
     is_few = len(scored) <= _ROWS_WITH_INTERVALS
@@ -65,10 +71,11 @@ def _draw(axes: Any, cost: str, scored: Sequence[Scored], devices: list[str]) ->
         axes.scatter(measured, value, s=22 if is_few else 9, marker=marker, linewidths=0, label=name, **style)
         if is_few:
             axes.vlines(measured, low, high, linewidth=0.8, **style)
-    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+    scale = "log" if is_log else "linear"
+    axes.set(xscale=scale, yscale=scale, xlim=ends, ylim=ends)
     axes.set(xlabel=f"measured {label}{zeros}", ylabel=f"predicted {label}" + ", with its 90% interval" * is_few)
-    span = ends[1] / ends[0]
-    for axis in (axes.xaxis, axes.yaxis):
+    for axis in (axes.xaxis, axes.yaxis) * is_log:
+        span = ends[1] / ends[0]
         axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 2, 5) if span > 12 else range(1, 10)))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axis.set_minor_formatter(NullFormatter())

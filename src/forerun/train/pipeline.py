@@ -18,6 +18,7 @@ from forerun.train.examples import Rows, each_row, only, rows_of
 from forerun.train.memory import train_memory
 from forerun.train.power import train_power
 from forerun.train.recipe import Recipe
+from forerun.train.regression.training import Examples, train_regression
 from forerun.train.report import provenance
 from forerun.train.splits import Split, split_each_set, split_groups
 from forerun.train.summed import train_summed
@@ -73,29 +74,40 @@ def train_predictor(
 
     notes, curves, tuning = [RANDOM_SPLIT_WARNING] * (recipe.split == "random"), list[list[float]](), None
     predictor: Any
+    examples = Examples.of(recipe, list(each_row(seen))) if recipe.target else None
     if run.trials:
-        tuning = tune(recipe, corpus(), split, run.trials, run.executor, progress)
+        tuning = tune(recipe, examples or corpus(), split, run.trials, run.executor, progress)
         recipe = replace(recipe, options=tuning.options)
     if specialist:
         predictor = specialist(recipe, seen, split, progress)
     else:
         origin = provenance(recipe, each_row(seen), split.test) | ({"tuning": tuning.to_dict()} if tuning else {})
-        predictor, curves, resumed = train_summed(recipe, corpus(), split, origin, progress)
-        notes += ["It went on from the checkpoints of an earlier run."] * resumed
+        if examples:
+            predictor = train_regression(recipe, examples, split, origin, progress)
+            notes += examples.notes
+        else:
+            predictor, curves, resumed = train_summed(recipe, corpus(), split, origin, progress)
+            notes += ["It went on from the checkpoints of an earlier run."] * resumed
     notes += [
         f"{device} is not learned: all of its rows are in test families. Measure more families on it, or change --seed."
         for device in sorted({row.device for row in each_row(kept_back)} - predictor.card.devices.keys())
+        if not examples
     ]
     notes += [f"It replaced the predictor that was in {out}."] * (out / "card.json").exists()
     save_predictor(predictor, out)
     (out / parity.FILE).unlink(missing_ok=True)  # an earlier predictor's
     if run.scores_test:
-        scored = scoring.score(predictor, corpus(), kept_back, progress)
-        card = replace(predictor.card, metrics=scoring.metrics_of(scored), valid_range=corpus().valid_range)
+        if examples:
+            scored = scoring.score_features(predictor, examples, list(each_row(kept_back)), progress)
+            card = replace(predictor.card, metrics=scoring.metrics_of(scored, with_mae=True))
+        else:
+            scored = scoring.score(predictor, corpus(), kept_back, progress)
+            card = replace(predictor.card, metrics=scoring.metrics_of(scored), valid_range=corpus().valid_range)
         save_predictor(predictor := replace(predictor, card=card), out)
         parity.save(scored, card, out)
         notes += scoring.lost_to_baselines(card.metrics, recipe.family)
-    if law := train_power(recipe, seen, progress):  # after scoring, since the baselines give no energy
+    # After scoring, since the baselines give no energy.
+    if not examples and (law := train_power(recipe, seen, progress)):
         save_predictor(predictor := predictor.with_power_law(law), out)
     return Outcome(predictor.card, notes, curves, tuning)
 

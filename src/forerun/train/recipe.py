@@ -1,7 +1,7 @@
 """A recipe: all that is needed to rebuild a predictor."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
@@ -26,6 +26,7 @@ _LIST_EXAMPLES = {
     "runs": '["*-nchw-*"]',
     "runtimes": '["hls4ml"]',
     "test_groups": '["resnet"]',
+    "ignore": '["result.*"]',
 }
 _ALWAYS_WRITTEN = ("name", "family", "datasets", "seed", "test_share", "folds")
 
@@ -52,10 +53,19 @@ class Recipe:
     other_hosts: bool = False  # the rows are not from the machines that will be asked about
     # By the first pattern that a run matches: about so many rows for each device, kind of kernel and precision.
     kernel_rows: Mapping[str, int] = field(default_factory=dict)
+    # In place of `costs`: any number, to be learned from the rows' features.
+    target: str = ""
+    ignore: tuple[str, ...] = ()  # patterns of features
+    feature_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)  # patterns; by default their prefixes
 
     def __post_init__(self) -> None:
-        family, fixed = family_named(self.family), FIXED_COSTS.get(self.family)
-        if unknown := [cost for cost in self.costs if cost not in COSTS]:
+        family, fixed = family_named(self.family, bool(self.target)), FIXED_COSTS.get(self.family)
+        if self.target:
+            if self.costs not in ((), fixed := (self.target,)):
+                raise ForerunError("A target takes the place of costs. Give only one of the two.")
+        elif self.ignore or self.feature_groups:
+            raise ForerunError("Only a target is learned from features. Add one, like --target score.")
+        elif unknown := [cost for cost in self.costs if cost not in COSTS]:
             hint = did_you_mean(unknown[0], COSTS) or f" Choose among {', '.join(COSTS)}."
             raise ForerunError(f"There is no cost {unknown[0]!r}.{hint}")
         if fixed and self.costs and set(self.costs) != set(fixed):
@@ -67,10 +77,14 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """For a card: with no paths, and without what plays no part."""
-        usual, written = asdict(Recipe(family=self.family)), asdict(self)
+        usual, written = asdict(Recipe(family=self.family, target=self.target)) | {"target": ""}, asdict(self)
         written |= {"datasets": [Path(name).name for name in self.datasets]}
-        options = {family_named(self.family).table: written.pop("options")}
+        options = {family_named(self.family, bool(self.target)).table: written.pop("options")}
         return {key: value for key, value in written.items() if key in _ALWAYS_WRITTEN or value != usual[key]} | options
+
+
+def usual_family(target: str | None) -> str:
+    return "attention" if target else Recipe.family
 
 
 def read_recipe(name_or_file: str) -> Recipe:
@@ -86,7 +100,8 @@ def read_recipe(name_or_file: str) -> Recipe:
         raise ForerunError(f"{path} is not a valid recipe: {error}. Write it as UTF-8 TOML.") from error
     tables = {name: given.pop(name) for name in TABLES & given.keys()}
     values = _checked(Recipe, given, path)
-    family = family_named(name := values.get("family", Recipe.family))
+    name = values.setdefault("family", usual_family(values.get("target")))
+    family = family_named(name, bool(values.get("target")))
     for other in tables.keys() - {family.table}:
         raise ForerunError(f"{path} has a [{other}] table, but the {name} family reads [{family.table}]. Remove it.")
     if not isinstance(options := tables.get(family.table, {}), dict):
@@ -122,6 +137,12 @@ def _checked(record: Any, given: dict[str, Any], path: Path) -> dict[str, Any]:
             if not is_list or (key == "datasets" and not value):
                 raise ForerunError(f"{path} sets {key} to {value!r}. Give a list, like {example}.")
             value = tuple(value)
+        elif key == "feature_groups":
+            lists = value.values() if isinstance(value, dict) else [None]
+            if not all(isinstance(each, list) and all(isinstance(name, str) for name in each) for each in lists):
+                raise ForerunError(
+                    f'{path} sets {key} to {value!r}. Give patterns by group, like {{ cpu = ["l?_*"] }}.'
+                )
         elif key == "kernel_rows":
             if not isinstance(value, dict) or not all(type(most) is int and most >= 0 for most in value.values()):
                 raise ForerunError(f'{path} sets {key} to {value!r}. Give counts by run, like {{ "gemm-*" = 2000 }}.')

@@ -13,9 +13,11 @@ from forerun.models.case import Case
 from forerun.models.costs import MEMORY_COSTS, floor_of
 from forerun.models.ensemble import Ensemble
 from forerun.models.predictor import Cost, Predictor
+from forerun.models.regression.predictor import RegressionPredictor, outputs_of
 from forerun.train.corpus import Corpus
 from forerun.train.examples import Rows, map_cases, only, steps_of
-from forerun.train.fitters import BASELINES, family_named
+from forerun.train.fitters import BASELINES, FEATURE_BASELINES, family_named
+from forerun.train.regression.training import Examples
 from forerun.train.summed import Job, encoding_of, ensemble, is_worth_workers, run_job
 
 OWN = "predictor"  # beside the baselines' names
@@ -29,9 +31,11 @@ class Scored(NamedTuple):
     predicted: Cost
     baselines: Mapping[str, float]
 
+    def error(self, who: str) -> float:
+        return abs((self.predicted.value if who == OWN else self.baselines[who]) - self.measured)
+
     def error_percent(self, who: str) -> float:
-        predicted = self.predicted.value if who == OWN else self.baselines[who]
-        return 100 * abs(predicted - self.measured) / max(self.measured, floor_of(self.cost))
+        return 100 * self.error(who) / max(self.measured, floor_of(self.cost))
 
 
 def score(predictor: Predictor, corpus: Corpus, rows: Rows, progress: Progress) -> list[Scored]:
@@ -44,6 +48,21 @@ def score(predictor: Predictor, corpus: Corpus, rows: Rows, progress: Progress) 
         baselines = dict([found]) | baselines
         progress("Fitting baselines", len(baselines), len(BASELINES))
     return [each for found in map_cases(partial(_answers, predictor, baselines), rows, progress) for each in found]
+
+
+def score_features(
+    predictor: RegressionPredictor, examples: Examples, rows: Sequence[Measurement], progress: Progress
+) -> list[Scored]:
+    features, cost, others = [row.features for row in rows], predictor.target.name, dict[str, list[float]]()
+    inputs = examples.layout.inputs(features)
+    for family in FEATURE_BASELINES:
+        progress("Fitting baselines", len(others), len(FEATURE_BASELINES))
+        weights = examples.fit(Job(family, family_named(family, of_features=True).options(), 0, frozenset()))
+        others[family] = examples.target.scale.inverse(outputs_of(family, examples.layout, [weights], inputs)).tolist()
+    return [
+        Scored(cost, row.device, row.costs[cost], estimate.costs[cost], dict(zip(others, theirs, strict=True)))
+        for row, estimate, *theirs in zip(rows, predictor.estimates(features), *others.values(), strict=True)
+    ]
 
 
 def _baseline(corpus: Corpus, family: str) -> tuple[str, Ensemble]:
@@ -72,16 +91,19 @@ def _step_answers(
     ]
 
 
-def metrics_of(scored: Sequence[Scored]) -> dict[str, Any]:
-    """By cost, and then for the predictor and each baseline."""
+def metrics_of(scored: Sequence[Scored], with_mae: bool = False) -> dict[str, Any]:
+    """By cost, and then for the predictor and each baseline. The MAE stands alone for a target that reaches zero."""
     metrics: dict[str, Any] = {}
     for cost in dict.fromkeys(each.cost for each in scored):
         found = [each for each in scored if each.cost == cost]
-        errors = {who: [each.error_percent(who) for each in found] for who in (OWN, *BASELINES)}
-        metrics[cost] = {"rows": len(found)} | {
-            who: {"mape_percent": _rounded(np.mean(each)), "median_percent": _rounded(np.median(each))}
-            for who, each in errors.items()
-        }
+        metrics[cost] = {"rows": len(found)}
+        for who in (OWN, *found[0].baselines):
+            own = metrics[cost][who] = (
+                {"mae": float(f"{np.mean([e.error(who) for e in found]):.4g}")} if with_mae else {}
+            )
+            if not with_mae or min(each.measured for each in found) > 0:
+                percents = [each.error_percent(who) for each in found]
+                own |= {"mape_percent": _rounded(np.mean(percents)), "median_percent": _rounded(np.median(percents))}
         covered = [each.predicted.low <= each.measured <= each.predicted.high for each in found]
         metrics[cost][OWN]["coverage_percent"] = _rounded(100 * np.mean(covered))
     return metrics
@@ -90,8 +112,9 @@ def metrics_of(scored: Sequence[Scored]) -> dict[str, Any]:
 def lost_to_baselines(metrics: Mapping[str, Any], family: str) -> list[str]:
     notes = []
     for cost, found in metrics.items():
-        percent, best = min((found[name]["mape_percent"], name) for name in BASELINES)
-        if best != family and found[OWN]["mape_percent"] > _CLEAR_LOSS * percent + 1:
+        metric, slack = ("mape_percent", 1) if "mape_percent" in found[OWN] else ("mae", 0)
+        error, best = min((found[name][metric], name) for name in found.keys() - {"rows", OWN})
+        if best != family and found[OWN][metric] > _CLEAR_LOSS * error + slack:
             notes.append(f"On {cost}, the baseline {best} does clearly better. Add rows, or train the family {best}.")
     return notes
 

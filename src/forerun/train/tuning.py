@@ -23,11 +23,13 @@ from forerun.models.inputs import Encoding
 from forerun.train.corpus import Corpus
 from forerun.train.options import Range
 from forerun.train.recipe import Recipe, ranges_of
+from forerun.train.regression import training as regression
 from forerun.train.splits import Split
 from forerun.train.summed import Job, encoding_of, member_jobs, run_job
 
 _FOLDS = 3  # at most, for each trial
 _TRIALS_BEFORE_PRUNING, _RANDOM_TRIALS = 3, 5
+_Data = Corpus | regression.Examples
 _Submit = Callable[[Job], "Future[float]"]
 
 
@@ -65,14 +67,14 @@ def require_tunable(recipe: Recipe, executor: str) -> None:
         raise ForerunError(f"The {recipe.family} family cannot be tuned. Leave out --tune, or choose another family.")
 
 
-def tune(recipe: Recipe, corpus: Corpus, split: Split, trials: int, executor: str, progress: Progress) -> Tuning:
+def tune(recipe: Recipe, corpus: _Data, split: Split, trials: int, executor: str, progress: Progress) -> Tuning:
     """Go on until the study has `trials` finished ones, whichever run or process finished them."""
     from optuna.trial import TrialState
 
     study, folds = _study(recipe, corpus), member_jobs(recipe, split)[:_FOLDS]
     finished = partial(study.get_trials, deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
     resumed, running = len(finished()), dict[Future[float], _Attempt]()
-    with _executor(executor, corpus, encoding_of(corpus, recipe.family), trials - resumed) as (submit, slots):
+    with _executor(executor, corpus, recipe.family, trials - resumed) as (submit, slots):
 
         def start(attempt: _Attempt) -> None:
             running[submit(replace(folds[len(attempt.errors)], options=attempt.options))] = attempt
@@ -98,7 +100,7 @@ def tune(recipe: Recipe, corpus: Corpus, split: Split, trials: int, executor: st
     return Tuning(replace(recipe.options, **study.best_trial.user_attrs["options"]), errors, first, resumed)
 
 
-def _study(recipe: Recipe, corpus: Corpus) -> Any:
+def _study(recipe: Recipe, corpus: _Data) -> Any:
     import optuna
     from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
@@ -142,11 +144,15 @@ def fold_error(corpus: Corpus, encoding: Encoding, job: Job) -> float:
 
 
 @contextmanager
-def _executor(name: str, corpus: Corpus, encoding: Encoding, trials: int) -> Iterator[tuple[_Submit, int]]:
+def _executor(name: str, corpus: _Data, family: str, trials: int) -> Iterator[tuple[_Submit, int]]:
     """A way to start a job, and how many can run at once."""
-    if name == "ray" and trials > 0:
-        with ray_module().calls_of(fold_error, corpus.in_memory(), encoding) as found:
+    is_remote = name == "ray" and trials > 0
+    call: tuple[Any, ...] = (regression.fold_error, corpus)
+    if isinstance(corpus, Corpus):
+        call = (fold_error, corpus.in_memory() if is_remote else corpus, encoding_of(corpus, family))
+    if is_remote:
+        with ray_module().calls_of(*call) as found:
             yield found
         return
     with worker_pool(workers := worker_count(max(1, trials))) as pool:
-        yield lambda job: pool.submit(fold_error, corpus, encoding, job), workers
+        yield lambda job: pool.submit(*call, job), workers

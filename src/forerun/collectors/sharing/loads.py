@@ -180,7 +180,7 @@ def _bandwidth() -> Step:
 
 
 def _disk() -> Step:
-    block = random.randbytes(_MIB // 2)
+    block = random.randbytes(_MIB // 16)
     return _writer(lambda: block)
 
 

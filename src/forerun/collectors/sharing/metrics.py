@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from forerun.collectors import host
-from forerun.data.measurement import Feature
+from forerun.data.features import Feature, category
 from forerun.errors import ForerunError
 
 STEPS, STEP_S = 12, 0.05
@@ -48,7 +48,12 @@ def watch(pid: int) -> dict[str, Feature] | None:
         return None
     steps = [_step(*pair, len(cpus), cores) for pair in pairwise(readings)]
     traces = {name: tuple(float(f"{step[name]:.{_DIGITS}g}") for step in steps) for name in steps[0]}
-    return {"machine.cpu": host.cpu_label(), "machine.cores": float(cores), "job.cores": float(len(cpus)), **traces}
+    return {
+        "machine.cpu": category(host.cpu_label()),
+        "machine.cores": float(cores),
+        "job.cores": float(len(cpus)),
+        **traces,
+    }
 
 
 def _step(before: _Reading, after: _Reading, own_cores: int, cores: int) -> dict[str, float]:

@@ -35,7 +35,14 @@ class Measurements(NamedTuple):
 
 def read_measurements(path: str | os.PathLike[str], defaults: Mapping[str, Any], locate: Locate) -> Measurements:
     """A faulty cell refuses the whole file: a predictor fitted to the rest would hide the fault."""
-    table, questions = read_question_table(path, defaults, also_read=("status", "rebuild", "method"))
+    try:
+        table, questions = read_question_table(path, defaults, also_read=("status", "rebuild", "method"))
+    except ForerunError as error:
+        if "there is no 'model' column" not in str(error):
+            raise
+        raise ForerunError(
+            f"{error} To learn one column from the others, with no model, add --target COLUMN."
+        ) from error
     try:
         columns, notes = cost_columns(table.columns)
     except ForerunError as error:
@@ -49,11 +56,15 @@ def read_measurements(path: str | os.PathLike[str], defaults: Mapping[str, Any],
             rows[line.number] = _measurement(Path(path).name, table, line, question, columns, located)
         except ForerunError as error:
             faults.append(f"Row {line.number}: {error}")
+    refuse_faults(path, faults)
+    notes += next(question.warnings for question in questions if isinstance(question, Question))
+    return Measurements({n: row for n, (row, _) in rows.items()}, {device for _, device in rows.values()}, notes)
+
+
+def refuse_faults(path: str | os.PathLike[str], faults: Sequence[str]) -> None:
     if faults:
         more = f" {len(faults) - _FAULTS_SHOWN:,} more rows have faults." * (len(faults) > _FAULTS_SHOWN)
         raise ForerunError(f"In {path}: {' '.join(faults[:_FAULTS_SHOWN])}{more}")
-    notes += next(question.warnings for question in questions if isinstance(question, Question))
-    return Measurements({n: row for n, (row, _) in rows.items()}, {device for _, device in rows.values()}, notes)
 
 
 def import_table(found: Measurements, dataset: Dataset, progress: Progress) -> tuple[int, list[str]]:

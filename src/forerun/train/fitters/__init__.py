@@ -9,6 +9,7 @@ from forerun.models.correctors import plugin, plugins
 from forerun.train import options
 
 BASELINES = ("flops", "roofline", "lut")
+FEATURE_BASELINES = ("mean", "forest", "trees")
 
 
 class Family(NamedTuple):
@@ -30,10 +31,26 @@ _BUILT_IN = {
     "memory": Family(options.Boosting, "trees"),
     "utilisation": Family(options.Boosting, "trees"),
 }
+# These read features in place of a graph. Their fitters are in `train.regression`.
+_OF_FEATURES = {
+    "attention": Family(options.AttentionOptions, "network", "fit_network"),
+    "transformer": Family(options.AttentionOptions, "network", "fit_network"),
+    "trees": Family(options.FeatureTrees, "trees", "fit_trees"),
+    "forest": Family(options.FeatureForest, "trees", "fit_forest"),
+    "tree": Family(options.FeatureTree, "trees", "fit_forest"),
+    "mean": Family(options.NoOptions, "options", "fit_mean"),
+    "feature": Family(options.FeatureRule, "options", "fit_feature"),
+}
 TABLES = frozenset(family.table for family in _BUILT_IN.values())
 
 
-def family_named(name: str) -> Family:
+def family_named(name: str, of_features: bool = False) -> Family:
+    if of_features:
+        if name not in _OF_FEATURES:
+            raise ForerunError(f"No family {name!r} learns a target from features. Choose {one_of(_OF_FEATURES)}.")
+        return _OF_FEATURES[name]
+    if name == "attention":
+        raise ForerunError("The attention family learns a column from the others. Say which, with --target COLUMN.")
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     if name not in plugins():
@@ -41,8 +58,10 @@ def family_named(name: str) -> Family:
     return Family(plugin(name).Options, "options", name, scales_host=True)
 
 
-def fitter_of(name: str) -> Callable[[Any], Any]:
-    """From a `Task` to a member's weights."""
+def fitter_of(name: str, of_features: bool = False) -> Callable[[Any], Any]:
+    """From a `Task`, or a `Lesson` of features, to a member's weights."""
+    if of_features:
+        return getattr(import_module("forerun.train.regression.fitters"), _OF_FEATURES[name].fitter)  # type: ignore[no-any-return]
     if name not in _BUILT_IN:
         return plugin(name).fit  # type: ignore[no-any-return]
     module, _, function = _BUILT_IN[name].fitter.partition(":")

@@ -1,0 +1,104 @@
+"""Asks a predictor that reads features: about a table's rows, or about a running job."""
+
+import os
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from forerun.data.features import Features
+from forerun.data.importers.feature_table import features_in
+from forerun.data.measurement import RELATIVE_PERFORMANCE
+from forerun.data.tables import read_table
+from forerun.data.tables.features import Reader
+from forerun.errors import ForerunError
+from forerun.models.predictor import Cost, Estimate
+from forerun.models.regression.predictor import RegressionPredictor
+from forerun.models.storage import load_stored
+
+_IDLE_CORES = 0.01
+_DOUBTFUL_SHARE = 0.25  # of the windows
+
+
+def record_of(estimate: Estimate) -> dict[str, Any]:
+    return {"costs": {name: asdict(cost) for name, cost in estimate.costs.items()}, "warnings": list(estimate.warnings)}
+
+
+def predict_rows(path: str | os.PathLike[str], predictor: RegressionPredictor) -> dict[int, Estimate | ForerunError]:
+    """By the row's number in the file. A feature that no training row lacked has to have its column."""
+    layout = predictor.layout
+    table = read_table(path, required=[c.name for c in layout.read if not c.had_gaps] or [layout.read[0].name])
+    readers = {each.name: Reader(each.kind, each.unit) for each in layout.columns}
+    answers, asked = dict[int, Estimate | ForerunError](), dict[int, Features]()
+    for line in table.rows:
+        try:
+            predictor.require_readable(features := features_in(table, line, readers))
+            asked[line.number] = features
+        except ForerunError as error:
+            answers[line.number] = ForerunError(f"Row {line.number}: {error}")
+    answers.update(zip(asked, predictor.estimates(list(asked.values())), strict=True))
+    return dict(sorted(answers.items()))
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """A job's performance relative to running alone, over the time that it was watched."""
+
+    cost: Cost
+    by_window: tuple[float, ...]
+    watched_s: float
+    running_cores: float
+    waiting_cores: float  # for a core to run on
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        others = {name: value for name, value in asdict(self).items() if name not in ("cost", "warnings")}
+        return record_of(Estimate({RELATIVE_PERFORMANCE: self.cost}, warnings=self.warnings)) | others
+
+
+def slowdown_predictor(name_or_folder: str) -> RegressionPredictor:
+    from forerun.collectors.sharing.metrics import require_linux
+
+    require_linux()
+    predictor = load_stored(name_or_folder)
+    if not isinstance(predictor, RegressionPredictor) or predictor.costs != (RELATIVE_PERFORMANCE,):
+        raise ForerunError(f"{predictor.card.name} did not learn {RELATIVE_PERFORMANCE}. Leave out --predictor.")
+    return predictor
+
+
+def watch_windows(pid: int, seconds: float) -> list[Features]:
+    """Until the time is up, the process ends, or Ctrl-C."""
+    from forerun.collectors.sharing.metrics import WINDOW_S, watch
+
+    windows: list[Features] = []
+    with suppress(KeyboardInterrupt):
+        for _ in range(max(1, round(seconds / WINDOW_S))):
+            if (features := watch(pid)) is None:
+                break
+            windows.append(features)
+    if not windows:
+        raise ForerunError(
+            f"The job was watched for under {WINDOW_S:g} s, which is too short to judge. Give a longer one."
+        )
+    return windows
+
+
+def slowdown_of(windows: Sequence[Features], predictor: RegressionPredictor) -> Slowdown:
+    """One job's windows err alike, so the interval does not narrow with more of them."""
+    from forerun.collectors.sharing.metrics import WINDOW_S
+
+    estimates = predictor.estimates(windows)
+    costs = [each.costs[RELATIVE_PERFORMANCE] for each in estimates]
+    value, low, high = (statistics.fmean(getattr(cost, end) for cost in costs) for end in ("value", "low", "high"))
+    doubts = [each.warnings for each in estimates if each.warnings]
+    warnings = doubts[len(doubts) // 2] if len(doubts) > _DOUBTFUL_SHARE * len(windows) else ()
+    running, waiting = (
+        statistics.fmean(statistics.fmean(window[name]) for window in windows)  # type: ignore[arg-type]
+        for name in ("job.running_cores", "job.waiting_cores")
+    )
+    if running + waiting < _IDLE_CORES:
+        warnings += ("The job hardly ran, so there is little to judge by. Watch it while it works.",)
+    cost = Cost(value, low, high, "extrapolated" if warnings else "learned")
+    by_window = tuple(round(each.value, 3) for each in costs)
+    return Slowdown(cost, by_window, round(len(windows) * WINDOW_S, 3), round(running, 3), round(waiting, 3), warnings)

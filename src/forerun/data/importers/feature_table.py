@@ -1,0 +1,109 @@
+"""A user's table of features, with a column to learn."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from forerun.data.features import Feature, category, digest_of
+from forerun.data.ids import short_digest
+from forerun.data.importers.table import refuse_faults
+from forerun.data.measurement import LEADING_COLUMNS, TRAILING_COLUMNS, Measurement
+from forerun.data.tables import Row, Table, read_table
+from forerun.data.tables.features import Reader, is_missing
+from forerun.errors import ForerunError, did_you_mean
+from forerun.workloads.settings import Settings
+
+_IDENTIFIER = re.compile(r"(.*[._@])?(id|uuid|guid|serial|timestamp|date|hostname|url)|#|no\.?|index|row|unnamed:_\d+")
+_EXPORTED = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "details", "family", "series")
+_NAMES_SHOWN = 12
+
+
+def read_feature_table(
+    path: str | os.PathLike[str], target: str, group_by: str | None = None, ignore: Sequence[str] = ()
+) -> tuple[list[Measurement], list[str]]:
+    """The rows, and notes on how they were read. The names are as `column_name` gives them."""
+    table = read_table(path, required=(target,))
+    grouping = group_by or ("group" if "group" in table.columns and target != "group" else "")
+    if grouping and (grouping not in table.columns or grouping == target):
+        hint = (
+            did_you_mean(grouping, set(table.columns) - {target}) or " Name the column that says which machine it is."
+        )
+        raise ForerunError(f"{path} has no column {grouping!r} to group by.{hint}")
+    names = [name for name in table.columns if name not in (target, grouping)]
+    for pattern in (each for each in ignore if not any(fnmatchcase(name, each) for name in names)):
+        raise ForerunError(f"{path} has no feature that matches --ignore {pattern}.{did_you_mean(pattern, names)}")
+    names = [name for name in names if not any(fnmatchcase(name, pattern) for pattern in ignore)]
+    if {"sample_id", "source", "run"} <= set(table.columns):  # Forerun's own export
+        names = [name for name in names if name not in _EXPORTED]
+    identifiers = list(filter(_IDENTIFIER.fullmatch, names))
+    readers = {
+        name: Reader.fitting(table, [row.cells.get(name) for row in table.rows])
+        for name in (target, *names)
+        if name not in identifiers
+    }
+    if readers[target].kind != "number":
+        raise ForerunError(f"In {path}, the column {target} does not hold numbers. Choose another --target.")
+    if len(readers) == 1:
+        raise ForerunError(f"{path} has no column beside {target} to learn from. Add features.")
+    units = {name: reader.unit for name, reader in readers.items() if reader.unit}
+    rows, faults, unlabelled, repeats = [], [], [], Counter[tuple[str, str]]()
+    for line in table.rows:
+        try:
+            features = features_in(table, line, readers)
+            if (label := features.pop(target, None)) is None:
+                unlabelled.append(str(line.number))
+                continue
+            name = digest_of(features)
+            group = _group(line, grouping) if grouping else name
+            if not features:
+                raise ForerunError("it has no feature. Fill one in, or remove the row.")
+        except ForerunError as error:
+            faults.append(f"Row {line.number}: {error}")
+            continue
+        repeats[key := (name, short_digest([group, target, label]))] += 1
+        rows.append(
+            Measurement(
+                *(Path(path).name, f"{key[1]}#{repeats[key]}", name, "", Settings(), "not stated"),
+                costs={target: float(label)},  # type: ignore[arg-type]
+                group=group,
+                details={"units": units} if units else {},
+                features=features,
+            )
+        )
+    refuse_faults(path, faults)
+    categories = [name for name, reader in readers.items() if reader.kind == "category"]
+    notes = {
+        f"These rows have no {target}, and are left out: {_listed(unlabelled)}.": unlabelled,
+        f"These columns are identifiers by their names, and are not read: {_listed(identifiers)}.": identifiers,
+        f"These columns are read as categories: {_listed(categories)}.": categories,
+        "The rows have no groups, so the errors are those on rows like these, which may be far smaller than on a "
+        "new machine. Say which belong together, with --group-by COLUMN.": not grouping,
+    }
+    return rows, [note for note, applies in notes.items() if applies]
+
+
+def features_in(table: Table, line: Row, readers: Mapping[str, Reader]) -> dict[str, Feature]:
+    """Without those that are missing."""
+    if line.problem:
+        raise ForerunError(line.problem)
+    features = {}
+    for name, reader in readers.items():
+        try:
+            if (value := reader.read(table, line.cells.get(name))) is not None:
+                features[name] = value
+        except ForerunError as error:
+            raise ForerunError(f"column {name}: {error}") from error
+    return features
+
+
+def _group(line: Row, column: str) -> str:
+    if is_missing(cell := line.cells.get(column)):
+        raise ForerunError(f"column {column} is empty, so the row has no group. Fill it in.")
+    return category(str(cell))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)

@@ -1,0 +1,1 @@
+"""Predictors that read named features in place of a graph, and learn any one number."""

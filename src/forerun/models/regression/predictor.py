@@ -1,0 +1,119 @@
+"""A stored predictor of one target from features."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data.features import Features, kind_of
+from forerun.data.measurement import RELATIVE_PERFORMANCE
+from forerun.errors import ForerunError
+from forerun.models.card import Card
+from forerun.models.predictor import Cost, Estimate
+from forerun.models.regression.columns import Column, Floats, Inputs, Layout
+from forerun.models.regression.networks import NETWORKS
+from forerun.models.trees import leaves_reached
+
+Weights = Mapping[str, NDArray[Any]]
+FAMILIES = (*NETWORKS, "trees", "forest", "tree", "mean", "feature")
+_ROWS_AT_ONCE = 128
+_MOST_STEPS = 1024
+_REASONS_SHOWN = 4
+# Judgements: how much wider an interval is outside the training data, and for each further range's width past it.
+_EXTRAPOLATED, _PER_RANGE, _WIDEST = 1.5, 2.0, 6.0
+
+
+def outputs_of(family: str, layout: Layout, members: Sequence[Weights], inputs: Inputs) -> Floats:
+    """On the target's standard scale, as the mean of the members."""
+    spans = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(inputs.slots), _ROWS_AT_ONCE))
+    batches = (Inputs(inputs.slots[span], inputs.steps[span]) for span in spans)
+    found = ([_outputs(family, layout, weights, batch) for weights in members] for batch in batches)
+    return np.concatenate([np.mean(each, 0, np.float64) for each in found])
+
+
+def _outputs(family: str, layout: Layout, weights: Weights, inputs: Inputs) -> Any:
+    if family in NETWORKS:
+        return NETWORKS[family][1](np, {name: a.astype(np.float32) for name, a in weights.items()}, layout, inputs)
+    if "leaf" in weights:
+        reached = leaves_reached(weights["feature"], weights["threshold"], inputs.slots)
+        return weights["leaf"][np.arange(reached.shape[1]), reached].sum(1, np.float64)
+    return inputs.slots @ weights["linear"] + weights["output_bias"]
+
+
+@dataclass(frozen=True)
+class RegressionPredictor:
+    card: Card
+    layout: Layout
+    target: Column
+    members: tuple[Weights, ...]
+
+    @property
+    def costs(self) -> tuple[str, ...]:
+        return (self.target.name,)
+
+    def estimates(self, rows: Sequence[Features]) -> list[Estimate]:
+        for row in rows:
+            self.require_readable(row)
+        centres = outputs_of(self.card.family, self.layout, self.members, self.layout.inputs(rows)) if rows else ()
+        return [self._estimate(row, centre) for row, centre in zip(rows, centres, strict=True)]
+
+    def require_readable(self, row: Features) -> None:
+        known = [column for column in self.layout.read if column.name in row]
+        if not known:
+            raise ForerunError(
+                f"{self.card.name} reads features like {self.layout.read[0].name}, and none of them is given. "
+                "Choose another --predictor."
+            )
+        for column in self.layout.columns:
+            if column.name in row and (kind := kind_of(row[column.name])) != column.kind:
+                raise ForerunError(
+                    f"{column.name} is a {kind}, but {self.card.name} learned a {column.kind}. Change it."
+                )
+
+    def _estimate(self, row: Features, centre: float) -> Estimate:
+        doubts = [doubt for column in self.layout.columns if (doubt := column.doubt(row.get(column.name)))]
+        doubts.sort(key=lambda doubt: -doubt[1])
+        widening = min(_WIDEST, _EXTRAPOLATED + _PER_RANGE * doubts[0][1]) if doubts else 1
+        below, above = self.card.fitted["reach"]
+        figures = self.target.scale.inverse(centre + widening * np.array([0, -below, above]))
+        value, low, high = (figures.clip(0) if self.target.low >= 0 else figures).tolist()
+        if self.target.name == RELATIVE_PERFORMANCE:  # only noise puts a measurement above it
+            value, low = min(value, 1.0), min(low, 1.0)
+        more = f"; and {len(doubts) - _REASONS_SHOWN} more" * (len(doubts) > _REASONS_SHOWN)
+        warning = f"Extrapolated: {'; '.join(reason for reason, _ in doubts[:_REASONS_SHOWN])}{more}."
+        cost = Cost(value, low, high, "extrapolated" if doubts else "learned")
+        return Estimate({self.target.name: cost}, warnings=(warning,) * bool(doubts))
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {f"{number}/{name}": a for number, member in enumerate(self.members) for name, a in member.items()}
+
+    @classmethod
+    def from_arrays(cls, card: Card, arrays: Weights) -> "RegressionPredictor":
+        members: dict[str, dict[str, NDArray[Any]]] = {}
+        for key, array in sorted(arrays.items()):
+            number, _, name = key.partition("/")
+            members.setdefault(number, {})[name] = array
+        layout = Layout(tuple(map(Column.from_dict, card.fitted["columns"])), card.fitted["steps"])
+        below, above = card.fitted["reach"]
+        if not (
+            members and 0 < layout.steps <= _MOST_STEPS and min(below, above) >= 0 and math.isfinite(below + above)
+        ):
+            raise ValueError("the card is malformed")
+        # Weights of the wrong shape fail here, where the loader can say so.
+        tried = outputs_of(card.family, layout, list(members.values()), layout.inputs([{}]))
+        if tried.shape != (1,) or not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("the weights do not fit the card")
+        return cls(card, layout, Column.from_dict(card.fitted["target"]), tuple(members.values()))
+
+
+def fitted_of(layout: Layout, target: Column, reach: tuple[float, float]) -> dict[str, Any]:
+    """For the card. `reach` is that of the interval below and above, on the target's standard scale."""
+    return {
+        "target": asdict(target),
+        "reach": reach,
+        "steps": layout.steps,
+        "columns": list(map(asdict, layout.columns)),
+    }

@@ -1,0 +1,1 @@
+"""Trains the predictors of `models.regression`."""

@@ -1,0 +1,126 @@
+"""How each family is fitted to features. Each takes a `Lesson`, and returns one member's weights."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.errors import ForerunError, did_you_mean
+from forerun.models.regression.columns import Column, Floats, Inputs, Layout
+from forerun.models.regression.networks import NETWORKS
+from forerun.models.regression.predictor import Weights
+from forerun.train.boosting import heaps_of
+from forerun.train.options import AttentionOptions
+
+_SMOOTH_WITHIN = 0.05  # of the target's deviation; beyond it the loss is the absolute error
+_WARM_UP_SHARE = 0.1
+_TOKEN_SIZE = 0.3
+
+
+class Lesson(NamedTuple):
+    family: str
+    options: Any
+    seed: int
+    layout: Layout
+    target: Column
+    inputs: Inputs
+    labels: Floats  # on the target's standard scale
+
+
+def fit_network(lesson: Lesson) -> Weights:
+    import torch
+
+    options: AttentionOptions = lesson.options
+    shapes_of, network = NETWORKS[lesson.family]
+    if lesson.family == "transformer" and not lesson.layout.traces:
+        raise ForerunError("The transformer family reads traces over time, and there is none. Use --family attention.")
+    random, shapes = np.random.default_rng(lesson.seed), shapes_of(lesson.layout, options.width, options.layers)
+    weights = {
+        name: torch.tensor(_initial(name, shape, random), dtype=torch.float32, requires_grad=True)
+        for name, shape in shapes.items()
+    }
+    optimizer = torch.optim.AdamW(
+        weights.values(), options.learning_rate, weight_decay=options.weight_decay, fused=True
+    )
+    warm_up_steps = _WARM_UP_SHARE * options.steps
+    for step in range(options.steps):
+        share = min(1, (step + 1) / warm_up_steps) * (1 + math.cos(math.pi * step / options.steps)) / 2
+        optimizer.param_groups[0]["lr"] = share * options.learning_rate
+        rows = random.integers(len(lesson.labels), size=options.rows_per_step)
+        inputs = Inputs(*map(torch.from_numpy, _disturbed(lesson, rows, random)))
+        errors = network(torch, weights, lesson.layout, inputs) - torch.from_numpy(lesson.labels[rows])
+        loss = (errors**2 + _SMOOTH_WITHIN**2).sqrt().mean() + options.sparsity * weights["linear"].abs().sum()
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights.values(), 1)
+        optimizer.step()
+    return {name: each.detach().numpy().astype(np.float16) for name, each in weights.items()}
+
+
+def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Floats:
+    if len(shape) == 1 or name.endswith("_bias"):
+        return np.zeros(shape)
+    is_token = name in ("slots", "columns", "summaries")
+    return random.normal(0, _TOKEN_SIZE if is_token else 0.5 / math.sqrt(shape[-2]), shape)
+
+
+def _disturbed(lesson: Lesson, rows: Any, random: np.random.Generator) -> Inputs:
+    """Each column is moved as a whole, so that the few groups cannot be told apart by their exact values."""
+    read = lesson.layout.read
+    shifts = lesson.options.feature_noise * random.standard_normal((len(rows), len(read)), np.float32)
+    slots = lesson.inputs.slots[rows] + shifts.repeat([column.width for column in read], 1)
+    return Inputs(slots, lesson.inputs.steps[rows] + shifts[:, None, [column.kind == "trace" for column in read]])
+
+
+def fit_trees(lesson: Lesson) -> Weights:
+    import xgboost
+
+    from forerun.train.fitters.boosted import as_arrays
+
+    options = lesson.options
+    parameters = {
+        "base_score": 0,
+        "max_depth": options.depth,
+        "eta": options.shrinkage,
+        "min_child_weight": options.rows_per_leaf,
+        "subsample": options.row_share,
+        "colsample_bynode": options.feature_share,
+        "seed": lesson.seed,
+        "verbosity": 0,
+    }
+    booster = xgboost.train(parameters, xgboost.DMatrix(lesson.inputs.slots, lesson.labels), options.count)
+    return {name: array for name, array in as_arrays(booster, options.depth).items() if name != "output"}
+
+
+def fit_forest(lesson: Lesson) -> Weights:
+    """With one tree, it is a plain decision tree on all rows."""
+    from sklearn.ensemble import RandomForestRegressor
+
+    options = lesson.options
+    model = RandomForestRegressor(
+        options.count,
+        max_depth=options.depth,
+        min_samples_leaf=options.rows_per_leaf,
+        max_features=float(options.feature_share),
+        bootstrap=options.count > 1,
+        random_state=lesson.seed,
+    ).fit(lesson.inputs.slots, lesson.labels)
+    trees = [each.tree_ for each in model.estimators_]
+    feature, threshold, values = heaps_of(trees, max(1, *(tree.max_depth for tree in trees)))
+    return {"feature": feature, "threshold": threshold, "leaf": (values[..., 0] / options.count).astype(np.float32)}
+
+
+def fit_mean(lesson: Lesson) -> Weights:
+    return {"linear": np.zeros(lesson.inputs.slots.shape[1]), "output_bias": lesson.labels.mean(keepdims=True)}
+
+
+def fit_feature(lesson: Lesson) -> Weights:
+    """A rule of thumb: the answer is one feature as it stands, or a trace's mean. Only its interval is learned."""
+    name, theirs = lesson.options.feature, lesson.target.scale
+    alike = {c.name: c.scale for c in lesson.layout.read if c.low < c.high and c.scale.curve == theirs.curve}
+    if name not in alike:
+        hint = did_you_mean(name, alike) or " Set feature under [options] in a recipe."
+        raise ForerunError(f"{name!r} is no feature that can stand for {lesson.target.name}.{hint}")
+    linear = np.zeros(lesson.inputs.slots.shape[1])
+    linear[lesson.layout.first_slot(name)] = alike[name].spread / theirs.spread
+    return {"linear": linear, "output_bias": np.array([(alike[name].centre - theirs.centre) / theirs.spread])}

@@ -1,0 +1,115 @@
+"""Each member leaves out one fold of groups, and its errors on them set the interval."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun._progress import Progress
+from forerun._workers import map_in_workers
+from forerun.data.measurement import Measurement
+from forerun.errors import ForerunError
+from forerun.models.card import Card
+from forerun.models.regression.columns import Column, Floats, Inputs, Layout
+from forerun.models.regression.networks import NETWORKS
+from forerun.models.regression.predictor import RegressionPredictor, Weights, fitted_of, outputs_of
+from forerun.train.fitters import fitter_of
+from forerun.train.recipe import Recipe
+from forerun.train.regression.fitters import Lesson
+from forerun.train.regression.layout import layout_of, target_of
+from forerun.train.report import errors_of
+from forerun.train.splits import Split
+from forerun.train.summed import Job, member_jobs
+
+_STEPS_WORTH_WORKERS = 1000
+_FEW_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The training rows as numbers: to features what a `Corpus` is to graphs."""
+
+    layout: Layout
+    target: Column
+    inputs: Inputs
+    measured: Floats
+    groups: NDArray[np.str_]
+    notes: Sequence[str]
+
+    @classmethod
+    def of(cls, recipe: Recipe, rows: Sequence[Measurement]) -> "Examples":
+        layout, notes = layout_of(recipe, rows)
+        measured, groups = np.array([row.costs[recipe.target] for row in rows]), np.array([row.group for row in rows])
+        if (count := len(set(groups))) < _FEW_GROUPS:
+            notes.append(f"The interval rests on only {count} groups, so a new one may well fall outside it.")
+        inputs = layout.inputs([row.features for row in rows])
+        return cls(layout, target_of(recipe.target, rows), inputs, measured, groups, notes)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(a.tobytes() for a in (*self.inputs, self.measured, self.groups))).hexdigest()
+
+    def in_groups(self, groups: frozenset[str]) -> NDArray[np.bool_]:
+        return np.isin(self.groups, list(groups))
+
+    def fit(self, job: Job) -> Weights:
+        seen = ~self.in_groups(job.groups)
+        given = self._inputs_of(seen), self.target.scale(self.measured[seen])
+        fit = fitter_of(job.family, of_features=True)
+        weights: Weights = fit(Lesson(job.family, job.options, job.seed, self.layout, self.target, *given))
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate.")
+        return weights
+
+    def left_out(self, job: Job, weights: Weights) -> Floats:
+        """Its outputs for the rows that it did not see."""
+        return outputs_of(job.family, self.layout, [weights], self._inputs_of(self.in_groups(job.groups)))
+
+    def errors(self, measured: Floats, outputs: Floats) -> dict[str, float]:
+        """A MAPE means nothing for a target that reaches zero, so there each error is set against the mean size."""
+        errors = np.abs(self.target.scale.inverse(outputs) - measured)
+        sizes = measured if self.target.low > 0 else np.abs(self.measured).mean() or 1
+        return {"mae": float(f"{errors.mean():.4g}"), "mape_percent": round(float(100 * np.mean(errors / sizes)), 2)}
+
+    def _inputs_of(self, rows: NDArray[np.bool_]) -> Inputs:
+        return Inputs(self.inputs.slots[rows], self.inputs.steps[rows])
+
+
+def fold_error(examples: Examples, job: Job) -> float:
+    """For tuning, in percent."""
+    outputs = examples.left_out(job, examples.fit(job))
+    return examples.errors(examples.measured[examples.in_groups(job.groups)], outputs)["mape_percent"]
+
+
+def train_regression(
+    recipe: Recipe, examples: Examples, split: Split, provenance: Any, progress: Progress
+) -> RegressionPredictor:
+    """A network's answer is the mean of the folds' members. The other families are fitted once more, to all rows."""
+    folds, is_network = member_jobs(recipe, split), recipe.family in NETWORKS
+    jobs = folds + [Job(recipe.family, recipe.options, recipe.seed, frozenset())] * (not is_network)
+    members = []
+    is_slow = is_network and recipe.options.steps >= _STEPS_WORTH_WORKERS
+    for weights in map_in_workers(partial(Examples.fit, examples), jobs, is_slow):
+        members.append(weights)
+        progress("Fitting members", len(members), len(jobs))
+    outputs = np.concatenate(list(map(examples.left_out, folds, members)))
+    measured = np.concatenate([examples.measured[examples.in_groups(job.groups)] for job in folds])
+    ends = errors_of(np.exp((examples.target.scale(measured) - outputs).clip(-50, 50)).tolist())
+    fitted = fitted_of(examples.layout, examples.target, (-math.log(ends.low), math.log(ends.high)))
+    card = Card(
+        name=recipe.name,
+        family=recipe.family,
+        features=tuple(column.name for column in examples.layout.read),
+        terms=(),
+        devices={},
+        regimes=(),
+        unseen_device={},
+        provenance=provenance,
+        fitted={"validation": {"rows": len(measured)} | examples.errors(measured, outputs)} | fitted,
+    )
+    return RegressionPredictor(card, examples.layout, examples.target, tuple(members if is_network else members[-1:]))
