@@ -17,6 +17,7 @@ from forerun.cli import (
     data,
     devices,
     evaluate,
+    features,
     fit,
     measure,
     pipeline,
@@ -36,6 +37,7 @@ app.command()(capture.capture)
 app.command()(serve.serve)
 app.command()(pipeline.pipeline)
 app.command()(measure.measure)
+app.command()(features.slowdown)
 app.command()(collect.collect)
 app.command()(devices.devices)
 app.add_typer(data.app, name="data")

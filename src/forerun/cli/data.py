@@ -157,8 +157,8 @@ def _describe(summary: "Summary") -> list[str]:
     ]
     runs = [[*map(str, list(run.values())[:-2]), f"{run['rows']:,}", f"{run['usable']:,}"] for run in summary.runs]
     rows = [["Device", "Stack", "Mode", "Runtime", "Precision", "Rows", "Usable"], *runs]
-    shown = [at for at in range(len(rows[0])) if not summary.targets or any(run[at] for run in runs)]
-    lines += aligned([[row[at] for at in shown] for row in rows], range(len(shown))[-2:], "  ")
+    kept = [at for at in range(len(rows[0])) if not summary.targets or any(run[at] for run in runs)]
+    lines += aligned([[row[at] for at in kept] for row in rows], range(len(kept))[-2:], "  ")
     if summary.set_aside:
         lines += ["", "Kept, but not used for training or scoring"]
     for reason in summary.set_aside:

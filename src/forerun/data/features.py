@@ -30,4 +30,4 @@ def pooled(trace: Any, steps: int) -> NDArray[np.float64]:
     if len(values := np.asarray(trace, np.float64)) == steps:
         return values
     sums = np.interp(np.linspace(0, len(values), steps + 1), np.arange(len(values) + 1), np.append(0, values.cumsum()))
-    return np.diff(sums) * steps / len(values)
+    return np.asarray(np.diff(sums) * steps / len(values))

@@ -74,6 +74,13 @@ def flag_for(folder: Path) -> str:
 
 
 @cache
+def shipped_for_models() -> list[str]:
+    """The names of those that read graphs."""
+    cards = {name: json.loads((content("models") / name / _CARD).read_bytes()) for name in _shipped_names()}
+    return [name for name, record in cards.items() if not Card.from_dict(record).reads_features]
+
+
+@cache
 def _shipped_names() -> list[str]:
     return sorted(card.parent.name for card in content("models").glob(f"*/{_CARD}"))
 

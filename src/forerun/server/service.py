@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forerun._paths import content
 from forerun.errors import ForerunError, did_you_mean
-from forerun.models.storage import FILES, load_predictor
+from forerun.models.storage import FILES, load_predictor, shipped_for_models
 from forerun.server.limits import Limits
 
 _CARD = FILES[0]
@@ -26,8 +26,7 @@ class Service:
             raise ForerunError("The token is empty, or has spaces or letters beyond ASCII. Use letters and digits.")
         if entries and not entries.is_dir():
             raise ForerunError(f"{entries} is not a folder. Give --entries the one that `eval submit` wrote to.")
-        shipped = sorted(card.parent.name for card in content("models").glob(f"*/{_CARD}"))
-        predictors: dict[str, Path | None] = dict.fromkeys(shipped)
+        predictors: dict[str, Path | None] = dict.fromkeys(shipped_for_models())
         for folder in dict.fromkeys(each.resolve() for each in folders):
             load_predictor(folder)
             if folder.name in predictors:

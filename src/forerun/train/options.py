@@ -144,8 +144,3 @@ class FeatureTree(FeatureForest):
     count: Annotated[int, Range(1, 1)] = 1
     rows_per_leaf: Annotated[int, Range(1, 10**6, (1, 20))] = 5
     feature_share: _Share = 1.0
-
-
-@dataclass(frozen=True)
-class FeatureRule:
-    feature: str = ""

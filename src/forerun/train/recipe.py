@@ -55,6 +55,7 @@ class Recipe:
     kernel_rows: Mapping[str, int] = field(default_factory=dict)
     # In place of `costs`: any number, to be learned from the rows' features.
     target: str = ""
+    prior: str = ""  # a feature that is a first guess at the target; then the family learns to correct it
     ignore: tuple[str, ...] = ()  # patterns of features
     feature_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)  # patterns; by default their prefixes
 
@@ -63,7 +64,7 @@ class Recipe:
         if self.target:
             if self.costs not in ((), fixed := (self.target,)):
                 raise ForerunError("A target takes the place of costs. Give only one of the two.")
-        elif self.ignore or self.feature_groups:
+        elif self.prior or self.ignore or self.feature_groups:
             raise ForerunError("Only a target is learned from features. Add one, like --target score.")
         elif unknown := [cost for cost in self.costs if cost not in COSTS]:
             hint = did_you_mean(unknown[0], COSTS) or f" Choose among {', '.join(COSTS)}."

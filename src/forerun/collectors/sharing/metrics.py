@@ -71,13 +71,20 @@ def _step(before: _Reading, after: _Reading, own_cores: int, cores: int) -> dict
     running, waiting = job["running_cores"], job["waiting_cores"]
     found = {f"job.{name}": rate for name, rate in job.items()} | after.levels
     found["job.cpu_share"] = min(1, running)
-    found["job.unhindered_share"] = 1 - waiting / max(1, running + waiting)
     for name, rate in machine.items():
         group, _, metric = name.partition(".")
         found[name] = rate / (own_cores if group == "own_cores" else 1 if "pressure" in metric else cores)
-    found["own_cores.others_share"] = max(0, machine["own_cores.busy_share"] - running) / own_cores
+    others_cores = max(0, machine["own_cores.busy_share"] - running)
+    found["own_cores.others_share"] = others_cores / own_cores
     found["machine.others_share"] = max(0, machine["machine.busy_share"] - running) / cores
+    found["job.unhindered_share"] = unhindered_share(running, waiting, others_cores, found["job.tasks"])
     return found
+
+
+def unhindered_share(running_cores: float, waiting_cores: float, others_cores: float, tasks: float) -> float:
+    """What waiting for a core leaves of a job's speed. Threads wait for each other too, and would do so alone."""
+    lost_cores = min(waiting_cores, others_cores) if tasks > 1 else waiting_cores
+    return 1 - lost_cores / max(1, running_cores + lost_cores)
 
 
 def _reading(pid: int, cpus: set[int], parents: dict[int, int]) -> _Reading:

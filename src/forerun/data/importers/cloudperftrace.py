@@ -23,8 +23,17 @@ _TRACES = {
     for whose, ours in (("self", "job"), ("oth", "neighbours"))
 }
 _APPLICATIONS = {
-    "4": "data-serving", "5": "redis", "6": "web-search", "7": "graph-analytics", "9": "data-analytics",
-    "10": "mlperf", "11": "hbase", "13": "alluxio", "14": "minio", "15": "tpc-c", "16": "flink",
+    "4": "data-serving",
+    "5": "redis",
+    "6": "web-search",
+    "7": "graph-analytics",
+    "9": "data-analytics",
+    "10": "mlperf",
+    "11": "hbase",
+    "13": "alluxio",
+    "14": "minio",
+    "15": "tpc-c",
+    "16": "flink",
 }
 _STEPS = 16  # each trace is pooled to so many: the whole is 18 GB, and a run's length would give its slowdown away
 _ROWS_PER_BATCH = 64

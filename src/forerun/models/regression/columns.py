@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from forerun.data.features import Features, category, pooled
 from forerun.data.tables.cells import show
 
 Floats = NDArray[np.float64]
-_MOST_DEVIATIONS = 8
+_MOST_DEVIATIONS, _MOST_STEPS = 8, 1024
 _TRACE_MARGIN = 0.1  # of the range: a mean of noisy readings is often a little past the last one seen
 _SUMMARY = ("mean", "deviation", "least", "most")
 
@@ -58,7 +59,8 @@ class Column:
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Column":
         given: dict[str, Any] = {**record, "scale": Scale(**record["scale"]), "levels": tuple(record["levels"])}
-        return cls(**given | {end: float(record[end]) for end in ("low", "high")})
+        given |= {end: float(record[end]) for end in ("low", "high")}
+        return cls(**given)
 
     @property
     def width(self) -> int:
@@ -90,24 +92,33 @@ class Inputs(NamedTuple):
 
     slots: Any  # by row and slot; each column has `width` of them
     steps: Any  # by row, step and trace
+    prior: Any = 0  # by row, on the target's standard scale
+
+    def at(self, rows: Any) -> "Inputs":
+        return Inputs(*(each[rows] for each in self))
 
 
 @dataclass(frozen=True)
 class Layout:
     columns: tuple[Column, ...]
     steps: int  # every trace is pooled to so many, so that a run's length cannot give its slowdown away
+    target: Column
+    prior: str = ""  # the feature that is corrected
 
-    @property
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "Layout":
+        if not 0 < record["steps"] <= _MOST_STEPS:
+            raise ValueError("the count of steps is malformed")
+        columns = tuple(map(Column.from_dict, record["columns"]))
+        return cls(columns, record["steps"], Column.from_dict(record["target"]), str(record["prior"]))
+
+    @cached_property
     def read(self) -> list[Column]:
         return [column for column in self.columns if column.width]
 
-    @property
+    @cached_property
     def traces(self) -> list[Column]:
         return [column for column in self.read if column.kind == "trace"]
-
-    def first_slot(self, name: str) -> int:
-        place = [column.name for column in self.read].index(name)
-        return sum(column.width for column in self.read[:place])
 
     def inputs(self, rows: Sequence[Features]) -> Inputs:
         """A missing value stands at the centre."""
@@ -115,7 +126,9 @@ class Layout:
         slots = [slot for column in self.read for slot in _slots(column, rows, steps.get(column.name))]
         over_time = np.array([each.scale(steps[each.name]) for each in self.traces]).reshape(-1, len(rows), self.steps)
         arrays = np.column_stack(slots), over_time.transpose(1, 2, 0)
-        return Inputs(*(np.nan_to_num(a).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32) for a in arrays))
+        bounded = (np.nan_to_num(a).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32) for a in arrays)
+        prior = self.target.scale([np.mean(row.get(self.prior, math.nan)) for row in rows])  # type: ignore[arg-type]
+        return Inputs(next(bounded), next(bounded), np.nan_to_num(prior))
 
     def _steps(self, column: Column, rows: Sequence[Features]) -> Floats:
         return np.array([pooled(row.get(column.name, (math.nan,)), self.steps) for row in rows])

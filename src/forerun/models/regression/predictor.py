@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,8 @@ from forerun.models.regression.networks import NETWORKS
 from forerun.models.trees import leaves_reached
 
 Weights = Mapping[str, NDArray[Any]]
-FAMILIES = (*NETWORKS, "trees", "forest", "tree", "mean", "feature")
+FAMILIES = (*NETWORKS, "trees", "forest", "tree", "mean", "prior")
 _ROWS_AT_ONCE = 128
-_MOST_STEPS = 1024
 _REASONS_SHOWN = 4
 # Judgements: how much wider an interval is outside the training data, and for each further range's width past it.
 _EXTRAPOLATED, _PER_RANGE, _WIDEST = 1.5, 2.0, 6.0
@@ -28,10 +27,9 @@ _EXTRAPOLATED, _PER_RANGE, _WIDEST = 1.5, 2.0, 6.0
 
 def outputs_of(family: str, layout: Layout, members: Sequence[Weights], inputs: Inputs) -> Floats:
     """On the target's standard scale, as the mean of the members."""
-    spans = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(inputs.slots), _ROWS_AT_ONCE))
-    batches = (Inputs(inputs.slots[span], inputs.steps[span]) for span in spans)
+    batches = (inputs.at(slice(at, at + _ROWS_AT_ONCE)) for at in range(0, len(inputs.slots), _ROWS_AT_ONCE))
     found = ([_outputs(family, layout, weights, batch) for weights in members] for batch in batches)
-    return np.concatenate([np.mean(each, 0, np.float64) for each in found])
+    return np.asarray(inputs.prior + np.concatenate([np.mean(each, 0, np.float64) for each in found]))
 
 
 def _outputs(family: str, layout: Layout, weights: Weights, inputs: Inputs) -> Any:
@@ -40,15 +38,18 @@ def _outputs(family: str, layout: Layout, weights: Weights, inputs: Inputs) -> A
     if "leaf" in weights:
         reached = leaves_reached(weights["feature"], weights["threshold"], inputs.slots)
         return weights["leaf"][np.arange(reached.shape[1]), reached].sum(1, np.float64)
-    return inputs.slots @ weights["linear"] + weights["output_bias"]
+    return weights["constant"].repeat(len(inputs.slots))
 
 
 @dataclass(frozen=True)
 class RegressionPredictor:
     card: Card
     layout: Layout
-    target: Column
     members: tuple[Weights, ...]
+
+    @property
+    def target(self) -> Column:
+        return self.layout.target
 
     @property
     def costs(self) -> tuple[str, ...]:
@@ -96,24 +97,11 @@ class RegressionPredictor:
         for key, array in sorted(arrays.items()):
             number, _, name = key.partition("/")
             members.setdefault(number, {})[name] = array
-        layout = Layout(tuple(map(Column.from_dict, card.fitted["columns"])), card.fitted["steps"])
-        below, above = card.fitted["reach"]
-        if not (
-            members and 0 < layout.steps <= _MOST_STEPS and min(below, above) >= 0 and math.isfinite(below + above)
-        ):
+        layout, (below, above) = Layout.from_dict(card.fitted), card.fitted["reach"]
+        if not (members and min(below, above) >= 0 and math.isfinite(below + above)):
             raise ValueError("the card is malformed")
         # Weights of the wrong shape fail here, where the loader can say so.
         tried = outputs_of(card.family, layout, list(members.values()), layout.inputs([{}]))
         if tried.shape != (1,) or not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("the weights do not fit the card")
-        return cls(card, layout, Column.from_dict(card.fitted["target"]), tuple(members.values()))
-
-
-def fitted_of(layout: Layout, target: Column, reach: tuple[float, float]) -> dict[str, Any]:
-    """For the card. `reach` is that of the interval below and above, on the target's standard scale."""
-    return {
-        "target": asdict(target),
-        "reach": reach,
-        "steps": layout.steps,
-        "columns": list(map(asdict, layout.columns)),
-    }
+        return cls(card, layout, tuple(members.values()))

@@ -39,7 +39,7 @@ _OF_FEATURES = {
     "forest": Family(options.FeatureForest, "trees", "fit_forest"),
     "tree": Family(options.FeatureTree, "trees", "fit_forest"),
     "mean": Family(options.NoOptions, "options", "fit_mean"),
-    "feature": Family(options.FeatureRule, "options", "fit_feature"),
+    "prior": Family(options.NoOptions, "options", "fit_nothing"),
 }
 TABLES = frozenset(family.table for family in _BUILT_IN.values())
 

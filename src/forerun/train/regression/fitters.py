@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.errors import ForerunError, did_you_mean
-from forerun.models.regression.columns import Column, Floats, Inputs, Layout
+from forerun.errors import ForerunError
+from forerun.models.regression.columns import Floats, Inputs, Layout
 from forerun.models.regression.networks import NETWORKS
 from forerun.models.regression.predictor import Weights
 from forerun.train.boosting import heaps_of
@@ -22,9 +22,8 @@ class Lesson(NamedTuple):
     options: Any
     seed: int
     layout: Layout
-    target: Column
     inputs: Inputs
-    labels: Floats  # on the target's standard scale
+    labels: Floats  # on the target's standard scale, less the prior
 
 
 def fit_network(lesson: Lesson) -> Weights:
@@ -64,12 +63,12 @@ def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> 
     return random.normal(0, _TOKEN_SIZE if is_token else 0.5 / math.sqrt(shape[-2]), shape)
 
 
-def _disturbed(lesson: Lesson, rows: Any, random: np.random.Generator) -> Inputs:
+def _disturbed(lesson: Lesson, rows: Any, random: np.random.Generator) -> tuple[Any, Any]:
     """Each column is moved as a whole, so that the few groups cannot be told apart by their exact values."""
     read = lesson.layout.read
     shifts = lesson.options.feature_noise * random.standard_normal((len(rows), len(read)), np.float32)
     slots = lesson.inputs.slots[rows] + shifts.repeat([column.width for column in read], 1)
-    return Inputs(slots, lesson.inputs.steps[rows] + shifts[:, None, [column.kind == "trace" for column in read]])
+    return slots, lesson.inputs.steps[rows] + shifts[:, None, [column.kind == "trace" for column in read]]
 
 
 def fit_trees(lesson: Lesson) -> Weights:
@@ -111,16 +110,9 @@ def fit_forest(lesson: Lesson) -> Weights:
 
 
 def fit_mean(lesson: Lesson) -> Weights:
-    return {"linear": np.zeros(lesson.inputs.slots.shape[1]), "output_bias": lesson.labels.mean(keepdims=True)}
+    return {"constant": lesson.labels.mean(keepdims=True)}
 
 
-def fit_feature(lesson: Lesson) -> Weights:
-    """A rule of thumb: the answer is one feature as it stands, or a trace's mean. Only its interval is learned."""
-    name, theirs = lesson.options.feature, lesson.target.scale
-    alike = {c.name: c.scale for c in lesson.layout.read if c.low < c.high and c.scale.curve == theirs.curve}
-    if name not in alike:
-        hint = did_you_mean(name, alike) or " Set feature under [options] in a recipe."
-        raise ForerunError(f"{name!r} is no feature that can stand for {lesson.target.name}.{hint}")
-    linear = np.zeros(lesson.inputs.slots.shape[1])
-    linear[lesson.layout.first_slot(name)] = alike[name].spread / theirs.spread
-    return {"linear": linear, "output_bias": np.array([(alike[name].centre - theirs.centre) / theirs.spread])}
+def fit_nothing(lesson: Lesson) -> Weights:
+    """The answer is the prior as it stands. Only its interval is learned."""
+    return {"constant": np.zeros(1)}

@@ -43,7 +43,10 @@ def layout_of(recipe: Recipe, rows: Sequence[Measurement]) -> tuple[Layout, list
             lengths.append(statistics.median_low(map(len, values)))
         elif column.kind == "number" and _is_in_step(values, [row.costs[recipe.target] for row in having]):
             leaks.append(name)
-    layout = Layout(tuple(columns), min(_MOST_STEPS, max(lengths, default=1)))
+    layout = Layout(
+        tuple(columns), min(_MOST_STEPS, max(lengths, default=1)), _target(recipe.target, rows), recipe.prior
+    )
+    _require_prior(recipe, layout)
     if not layout.read:
         raise ForerunError("No feature differs between the training rows, so there is nothing to learn from. Add one.")
     notes = [f"These only name their own row or group, so they are not read: {', '.join(labels)}."] * bool(labels)
@@ -53,7 +56,15 @@ def layout_of(recipe: Recipe, rows: Sequence[Measurement]) -> tuple[Layout, list
     ]
 
 
-def target_of(name: str, rows: Sequence[Measurement]) -> Column:
+def _require_prior(recipe: Recipe, layout: Layout) -> None:
+    is_log = layout.target.scale.curve == "log"
+    usable = [c.name for c in layout.read if c.kind != "category" and not c.had_gaps and (c.low > 0 or not is_log)]
+    if (recipe.prior or recipe.family == "prior") and recipe.prior not in usable:
+        hint = did_you_mean(recipe.prior, usable) or " In a recipe, set prior to a number that every row has."
+        raise ForerunError(f"{recipe.prior!r} is no feature that can stand for {recipe.target}.{hint}")
+
+
+def _target(name: str, rows: Sequence[Measurement]) -> Column:
     """A positive one is learned as its logarithm, so that errors count by their share. A share's count as they are."""
     labels = np.array([row.costs[name] for row in rows])
     curve = "log" if labels.min() > 0 and name not in SHARES else "linear"

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,11 +17,11 @@ from forerun.errors import ForerunError
 from forerun.models.card import Card
 from forerun.models.regression.columns import Column, Floats, Inputs, Layout
 from forerun.models.regression.networks import NETWORKS
-from forerun.models.regression.predictor import RegressionPredictor, Weights, fitted_of, outputs_of
+from forerun.models.regression.predictor import RegressionPredictor, Weights, outputs_of
 from forerun.train.fitters import fitter_of
 from forerun.train.recipe import Recipe
 from forerun.train.regression.fitters import Lesson
-from forerun.train.regression.layout import layout_of, target_of
+from forerun.train.regression.layout import layout_of
 from forerun.train.report import errors_of
 from forerun.train.splits import Split
 from forerun.train.summed import Job, member_jobs
@@ -35,7 +35,6 @@ class Examples:
     """The training rows as numbers: to features what a `Corpus` is to graphs."""
 
     layout: Layout
-    target: Column
     inputs: Inputs
     measured: Floats
     groups: NDArray[np.str_]
@@ -48,7 +47,11 @@ class Examples:
         if (count := len(set(groups))) < _FEW_GROUPS:
             notes.append(f"The interval rests on only {count} groups, so a new one may well fall outside it.")
         inputs = layout.inputs([row.features for row in rows])
-        return cls(layout, target_of(recipe.target, rows), inputs, measured, groups, notes)
+        return cls(layout, inputs, measured, groups, notes)
+
+    @property
+    def target(self) -> Column:
+        return self.layout.target
 
     @cached_property
     def digest(self) -> str:
@@ -59,25 +62,22 @@ class Examples:
 
     def fit(self, job: Job) -> Weights:
         seen = ~self.in_groups(job.groups)
-        given = self._inputs_of(seen), self.target.scale(self.measured[seen])
+        given = self.inputs.at(seen), self.target.scale(self.measured[seen]) - self.inputs.prior[seen]
         fit = fitter_of(job.family, of_features=True)
-        weights: Weights = fit(Lesson(job.family, job.options, job.seed, self.layout, self.target, *given))
+        weights: Weights = fit(Lesson(job.family, job.options, job.seed, self.layout, *given))
         if not all(np.isfinite(array).all() for array in weights.values()):
             raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate.")
         return weights
 
     def left_out(self, job: Job, weights: Weights) -> Floats:
         """Its outputs for the rows that it did not see."""
-        return outputs_of(job.family, self.layout, [weights], self._inputs_of(self.in_groups(job.groups)))
+        return outputs_of(job.family, self.layout, [weights], self.inputs.at(self.in_groups(job.groups)))
 
     def errors(self, measured: Floats, outputs: Floats) -> dict[str, float]:
         """A MAPE means nothing for a target that reaches zero, so there each error is set against the mean size."""
         errors = np.abs(self.target.scale.inverse(outputs) - measured)
         sizes = measured if self.target.low > 0 else np.abs(self.measured).mean() or 1
         return {"mae": float(f"{errors.mean():.4g}"), "mape_percent": round(float(100 * np.mean(errors / sizes)), 2)}
-
-    def _inputs_of(self, rows: NDArray[np.bool_]) -> Inputs:
-        return Inputs(self.inputs.slots[rows], self.inputs.steps[rows])
 
 
 def fold_error(examples: Examples, job: Job) -> float:
@@ -100,7 +100,8 @@ def train_regression(
     outputs = np.concatenate(list(map(examples.left_out, folds, members)))
     measured = np.concatenate([examples.measured[examples.in_groups(job.groups)] for job in folds])
     ends = errors_of(np.exp((examples.target.scale(measured) - outputs).clip(-50, 50)).tolist())
-    fitted = fitted_of(examples.layout, examples.target, (-math.log(ends.low), math.log(ends.high)))
+    # How far the interval reaches below and above, on the target's standard scale.
+    fitted = {"reach": (-math.log(ends.low), math.log(ends.high))} | asdict(examples.layout)
     card = Card(
         name=recipe.name,
         family=recipe.family,
@@ -112,4 +113,4 @@ def train_regression(
         provenance=provenance,
         fitted={"validation": {"rows": len(measured)} | examples.errors(measured, outputs)} | fitted,
     )
-    return RegressionPredictor(card, examples.layout, examples.target, tuple(members if is_network else members[-1:]))
+    return RegressionPredictor(card, examples.layout, tuple(members if is_network else members[-1:]))
