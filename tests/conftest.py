@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import small_task
 from hypothesis import settings
+from serving import serving
 
 from forerun.cli import main
 from forerun.collectors.machine import Machine
@@ -91,3 +92,32 @@ def small(small_folder, tmp_path, monkeypatch):
     """A copy of the small task, in the folder `small` of the working folder."""
     monkeypatch.chdir(tmp_path)
     return read_task(shutil.copytree(small_folder, tmp_path / "small"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(scope="session")
+def server_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copytree(Path(__file__).parent / "formats/v3/trees", folder / "mine")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(server_folder):
+    with serving(server_folder, "--predictor", "mine", "--operators", 3000, "--upload-mib", 2) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def guarded_server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("guarded"), "--workers", 1, FORERUN_TOKEN="s3cret") as started:
+        yield started

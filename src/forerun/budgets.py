@@ -97,8 +97,10 @@ def _figure_and_factor(budget: str, name: str, unit: str) -> tuple[str, float]:
     known = (*COSTS, *_OTHER_FIGURES, KV_CACHE)
     if unit and (name in known or cost_in_unit(name)):
         raise ForerunError(f"In the budget {budget!r:.80}, {unit!r} is no unit of {name}. Leave the unit out.")
+    if meant := next((cost for cost in COSTS if cost.rpartition("_")[0] == name), None):
+        raise ForerunError(f"The budget {budget!r:.80} needs a unit. Add one to the number, or write {meant}.")
     hint = did_you_mean(name, known) or f" Choose among {', '.join(known)}."
-    raise ForerunError(f"The budget {budget!r:.80} names no figure with a unit that it can have.{hint}")
+    raise ForerunError(f"In the budget {budget!r:.80}, {name!r:.60} is not a figure of an answer.{hint}")
 
 
 def _figures(answer: Prediction) -> dict[str, Cost]:

@@ -74,7 +74,7 @@ function figures(prediction) {
   });
   const cards = found.map(({ label, name, cost }) => {
     const [unit, write] = unitOf(name, cost.value);
-    const ends = cost.low === cost.high ? "exact" : `${write(cost.low)} to ${write(cost.high)}`;
+    const ends = cost.low === cost.high ? "" : `${write(cost.low)} to ${write(cost.high)}`;
     const value = element("b", {}, write(cost.value), element("small", {}, ` ${unit}`));
     return element("div", { "data-figure": name }, element("dt", {}, label),
       element("dd", {}, value, element("span", { class: "quiet" }, ends), basis(cost.basis)));
@@ -117,8 +117,8 @@ function chipUse({ chip, costs }) {
   const columns = [["Resource"], ["Used", "number"], ["90% interval", "number"], ["of the chip", "drawn"], ["", "number"], ["", "number roomy"]];
   const rows = Object.entries(chip.shares).map(([name, share]) => {
     const cost = costs[name];
-    const ends = cost.low === cost.high ? "exact" : `${counted(cost.low)} to ${counted(cost.high)}`;
-    const label = [FIGURES[name], element("small", {}, `of ${counted(chip.available[name])}`)];
+    const ends = cost.low === cost.high ? "" : `${counted(cost.low)} to ${counted(cost.high)}`;
+    const label = [FIGURES[name], " ", element("small", {}, `of ${counted(chip.available[name])}`)];
     return { cells: [label, counted(cost.value), ends, bar(cost, chip.available[name], share > 1 ? "whole over" : "whole"), percent(share), basis(cost.basis)] };
   });
   return section("Chip use", table(columns, rows), note(`This imitates ${chip.imitates}. BRAM is in blocks of ${chip.bram_kb} Kb.`));
@@ -129,7 +129,7 @@ function designLayers({ layers }) {
   const end = Math.max(1, ...layers.map((layer) => layer.costs.lut ?? 0));
   const columns = [["Layer"], ["", "drawn roomy"], ...names.map((name) => [FIGURES[name], "number"])];
   return section("By layer", table(columns, layers.map(({ name, kind, costs }) => ({
-    cells: [[name, element("small", {}, kind)], bar({ value: costs.lut ?? 0 }, end), ...names.map((each) => counted(Math.round(costs[each])))],
+    cells: [[name, " ", element("small", {}, kind)], bar({ value: costs.lut ?? 0 }, end), ...names.map((each) => counted(Math.round(costs[each])))],
   }))));
 }
 
@@ -138,7 +138,7 @@ function costliestLayers({ layers, costs, time_shares: shares }) {
   const rest = 1 - shown.reduce((sum, layer) => sum + layer.share, 0);
   const time = (ms) => `${significant(ms)} ms`;
   const rows = shown.map(({ name, operator, latency_ms: ms, share }) => ({
-    cells: [[name, element("small", {}, operator)], bar({ value: share }, shown[0].share), time(ms), percent(share)],
+    cells: [[name, " ", element("small", {}, operator)], bar({ value: share }, shown[0].share), time(ms), percent(share)],
   }));
   if (layers.length > shown.length) rows.push({ cells: ["all other layers", "", time(rest * costs.latency_ms.value), percent(rest)] });
   const limits = Object.entries(shares).map(([name, share]) => `${LIMITS[name] ?? name} ${Math.round(100 * share)}%`);
