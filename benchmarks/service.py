@@ -79,9 +79,8 @@ async def speed(server: Any) -> None:
     capture = asyncio.create_task(load(server.url, [Call("/v1/predict", HUGE)]))
     beside = await load(server.url, cached_while(lambda: not capture.done()))
     slowdown = np.percentile(beside.times_ms, 99) / np.percentile(alone.times_ms, 99)
-    print(
-        f"Beside a 70B capture of {capture.result().times_ms[0] / 1e3:.0f} s (target: p99 100 ms): {beside}; x{slowdown:.1f}"
-    )
+    capture_s = capture.result().times_ms[0] / 1e3
+    print(f"Beside a 70B capture of {capture_s:.0f} s (target: p99 100 ms): {beside}; x{slowdown:.1f}")
     assert {*alone.statuses, *beside.statuses, *capture.result().statuses} == {200}
 
     capture = asyncio.create_task(load(server.url, [Call("/v1/predict", HUGE | {"seq": 1024})]))
@@ -138,9 +137,7 @@ async def mixed(server: Any) -> None:
     for stretch in range(1, STRETCHES + 1):
         statuses += (await load(server.url, itertools.islice(calls, MIXED_REQUESTS // STRETCHES))).statuses
         own, *workers = (each.memory_info().rss >> 20 for each in (psutil.Process(server.process.pid), *server.workers))
-        print(
-            f"After {stretch * MIXED_REQUESTS // STRETCHES:,} mixed requests: the server {own} MiB, its workers {workers}"
-        )
+        print(f"After {stretch * MIXED_REQUESTS // STRETCHES:,} requests: the server {own} MiB, its workers {workers}")
     print(f"Statuses (target: no 5xx): {dict(statuses)}")
 
 

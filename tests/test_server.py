@@ -115,6 +115,13 @@ def test_the_charts_add_up_to_the_prediction(server):
     assert max(max(dots["tflops"]) for dots in found["roofline"]["dots"]) < found["roofline"]["peak_tflops"]["fp32"]
 
 
+def test_a_repeated_layer_is_summed(server):
+    found = server.post("/v1/explain", ROW | {"model": TINY_LLAMA, "seq": 16}).json()
+    copies = [each for each in found["prediction"]["layers"] if each["name"].endswith(".self_attn")]
+    summed = {each["name"]: each["latency_ms"] for each in found["layers"]}
+    assert summed["model.layers.*.self_attn \N{MULTIPLICATION SIGN}2"] == sum(each["latency_ms"] for each in copies)
+
+
 def test_catalogues(server, forerun_cli):
     assert server.get("/v1/devices").json() == forerun_cli("devices", "--json").json
     assert server.get("/v1/devices/RTX 4090").json() == forerun_cli("devices", "rtx4090", "--json").json

@@ -1,6 +1,8 @@
-"""What a prediction's two charts show. `plot` draws them in a file, and the web page in a browser."""
+"""What a prediction's charts show. `plot` draws them in a file, and the web page in a browser."""
 
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +12,7 @@ from forerun.devices import Device
 from forerun.models.case import Case
 from forerun.models.features import FAMILIES, UNITS
 from forerun.models.memory.trace import PARTS, TICKS_PER_OP, Trace
-from forerun.models.predictor import Timing
+from forerun.models.predictor import LayerCost, Timing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. From the bottom of the stack up.
 _PART_STYLES = {
@@ -134,3 +136,20 @@ class Drawing:
             (float(intensity[counted].min(initial=0.25)) / 2, 3 * max(ridge, float(intensity.max()))),
             (float(lowest), 2.5 * max(roofs)),
         )
+
+
+def folded(layers: Iterable[LayerCost]) -> list[LayerCost]:
+    """With blocks.0.mlp, blocks.1.mlp and so on as one, costliest first. Else one layer's copies fill any list."""
+    copies = defaultdict(list)
+    for layer in layers:
+        copies[re.sub(r"(?<![^.])\d+(?=\.)", "*", layer.name)].append(layer)
+    sums = (
+        LayerCost(
+            f"{name} \N{MULTIPLICATION SIGN}{len(found)}" if found[1:] else found[0].name,
+            found[0].operator,
+            sum(layer.latency_ms for layer in found),
+            sum(layer.share for layer in found),
+        )
+        for name, found in copies.items()
+    )
+    return sorted(sums, key=lambda layer: -layer.share)

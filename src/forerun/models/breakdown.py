@@ -32,10 +32,13 @@ def by_layer(
     """A launch costs the host's time while the device is waiting, and the device's time otherwise."""
     launch_s = times.total_s[schedule.kernel_of] * path.on_device + problem.host_s * path.on_host
     layers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    total_s = float(launch_s.sum())
+    if problem.runtime == "serving" and graph.step.parameters and path.on_host.any():  # scheduling is no layer's work
+        layers["(engine)"]["host"] = float(problem.host_s @ path.on_host)
+        launch_s = times.total_s[schedule.kernel_of] * path.on_device
     for position, seconds in zip(schedule.op_of.tolist(), launch_s.tolist(), strict=True):
         op = graph.ops[position]
         layers[op.module or ("(optimizer)" if op.phase == "optimizer" else "(top level)")][op.kind] += seconds
-    total_s = float(launch_s.sum())
     costs = [
         LayerCost(name, kinds.most_common(1)[0][0], kinds.total() * 1e3, kinds.total() / total_s)
         for name, kinds in layers.items()

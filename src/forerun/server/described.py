@@ -74,6 +74,7 @@ class Prediction(_Open):
 class Explained(BaseModel):
     prediction: Prediction
     title: str
+    layers: list[dict[str, Any]] = Field(description="The costliest, with the copies of a repeated one summed.")
     memory: dict[str, Any] | None = Field(description="Bands of bytes over the step's operators.")
     roofline: dict[str, Any] | None = Field(description="The device's roofs, and a dot for each distinct kernel.")
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from forerun import api
 from forerun.devices.schema import build_device
+from forerun.drawing import folded
 from forerun.errors import ForerunError
 from forerun.models.storage import load_predictor
 from forerun.server.limits import RefusalError
 from forerun.server.sources import source_for
 
-_CHART_POINTS = 400
+_CHART_POINTS, _LAYERS_SHOWN = 400, 10
 
 
 def _asked(function: Callable[..., Any], model: dict[str, str], device: Any, **settings: Any) -> Any:
@@ -36,6 +37,7 @@ def _answer(function: Callable[..., Any], **question: Any) -> Any:
 def _explain(**question: Any) -> Any:
     answer = _asked(api.predict, **question)
     record = {"prediction": answer.to_dict(), "title": answer.title, "memory": None, "roofline": None}
+    record["layers"] = list(map(asdict, folded(answer.layers)[:_LAYERS_SHOWN]))
     if drawing := answer._drawing:
         record["memory"] = asdict(drawing.memory(answer.memory.context_bytes if answer.memory else 0, _CHART_POINTS))
         record["roofline"] = asdict(drawing.roofline(answer.settings["precision"]))

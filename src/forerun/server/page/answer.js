@@ -7,7 +7,7 @@ import { counted, inBinaryUnits, percent, scaled, significant, unitOf, written }
 const FIGURES = {
   latency_ms: "Latency", prefill_ms: "First token", decode_step_ms: "Each further token", throughput: "Throughput",
   memory_bytes: "Memory", energy_j: "Energy", power_w: "Power",
-  per_million_samples: "A million samples", per_million_tokens: "A million tokens",
+  per_million_samples: "Price of 1M samples", per_million_tokens: "Price of 1M tokens",
   lut: "LUT", ff: "FF", dsp: "DSP", bram: "BRAM", cycles: "Cycles", interval_cycles: "Interval, in cycles", fmax_mhz: "Fmax",
   instructions: "Instructions", spills: "Spills",
 };
@@ -19,20 +19,21 @@ const BASES = {
 };
 const VERDICTS = { fits: ["Fits", "good"], tight: ["Tight", "doubt"], "does not fit": ["Does not fit", "bad"] };
 const LIMITS = { compute: "compute", memory: "memory", launches: "kernel launches" };
-const LAYERS_SHOWN = 10;
+const UPLOAD = /^upload:\w+\//;
 
-export function answerParts({ prediction, title, memory, roofline }, comparison, row, onShow) {
-  const { chip, layers } = prediction;
+export function answerParts({ prediction, title, layers, memory, roofline }, comparison, row, onShow) {
+  const { chip, workload } = prediction;
+  const heading = [row.model.replace(UPLOAD, ""), " ", element("small", {}, title.slice(workload.name.length + 1))];
   const charts = memory && roofline && [
     section("Memory over the step", memoryChart(memory, prediction)),
     section(prediction.settings.mode === "generate" ? "Roofline of the prefill" : "Roofline", rooflineChart(roofline)),
   ];
   return [
-    element("section", {}, element("h2", {}, title), verdict(prediction), list(prediction.warnings, "warnings"), figures(prediction)),
+    element("section", {}, element("h2", {}, heading), verdict(prediction), list(prediction.warnings, "warnings"), figures(prediction)),
     chip && chipUse(prediction),
     comparison && (chip ? chips : devices)(comparison, prediction.device, onShow),
     charts && element("div", { class: "pair" }, charts),
-    chip ? designLayers(chip) : layers.length && costliestLayers(prediction),
+    chip ? designLayers(chip) : layers.length && costliestLayers(layers, prediction),
     prediction.assumptions.length && section("Assumptions", list(prediction.assumptions, "notes")),
     askAgain(row),
   ].filter(Boolean);
@@ -68,7 +69,9 @@ function throughputOf({ throughput, costs: { latency_ms: latency } }) {
 
 function figures(prediction) {
   const { costs, price, chip, workload } = prediction;
-  const found = Object.entries(FIGURES).flatMap(([key, label]) => {
+  const several = prediction.settings.tensor_parallel ?? prediction.settings.devices ?? 1;
+  const found = Object.entries(FIGURES).flatMap(([key, heading]) => {
+    const label = several > 1 && ["memory_bytes", "power_w"].includes(key) ? `${heading}, each GPU` : heading;
     const [name, cost] = key === "throughput" ? throughputOf(prediction) ?? [] : [key, costs[key] ?? price?.[key]];
     return cost && !(key in (chip?.shares ?? {})) ? [{ label, name, cost }] : [];
   });
@@ -80,7 +83,7 @@ function figures(prediction) {
       element("dd", {}, value, element("span", { class: "quiet" }, ends), basis(cost.basis)));
   });
   const bases = [...new Set(found.map(({ cost }) => cost.basis))].map((name) => ` ${name[0].toUpperCase()}${name.slice(1)}: ${BASES[name]}.`);
-  const size = `${scaled(workload.parameters, ["", "k", "M", "B", "T"])} parameters, ${scaled(workload.flops, ["", "k", "M", "G", "T", "P"])}FLOPs.`;
+  const size = `${scaled(workload.parameters, ["", "k", "M", "B", "T"])} parameters, ${scaled(workload.flops, ["", "k", "M", "G", "T", "P"])} FLOPs.`;
   return [element("dl", { class: "figures" }, cards), note(`${size} Each range is a 90% interval.${bases.join("")}`)];
 }
 
@@ -95,11 +98,13 @@ function deviceRows(rows, shown, onShow, cellsOf) {
 function devices({ rows, rank_by: rankBy }, shown, onShow) {
   const end = Math.max(...rows.map((row) => row.costs?.latency_ms?.high ?? 0));
   const cell = (name, cost) => cost && `${written(name, cost.value)}${cost.basis === "extrapolated" ? "*" : "\u2007"}`;
-  const columns = [["Device"], ["Latency", "number"], ["with its 90% interval", "drawn"], ["Energy", "number roomy"], ["Memory", "number roomy"], ["Fit"]];
+  const price = Object.keys(rows.find((row) => row.price)?.price ?? {}).at(-1);
+  const third = price ? FIGURES[price] : "Energy";
+  const columns = [["Device"], ["Latency", "number"], ["90% interval", "drawn"], [third, "number roomy"], ["Memory", "number roomy"], ["Fit", "fit"]];
   const cellsOf = (row) => {
     const { latency_ms: latency, energy_j: energy, memory_bytes: memory } = row.costs;
     const drawn = latency && bar(latency, end, row.fits === false ? "over" : "");
-    return [cell("latency_ms", latency), drawn, cell("energy_j", energy), cell("memory_bytes", memory), verdictWord(row)];
+    return [cell("latency_ms", latency), drawn, price ? cell(price, row.price[price]) : cell("energy_j", energy), cell("memory_bytes", memory), verdictWord(row)];
   };
   const overlap = rows.some((row) => row.overlaps_previous) ? " Where two intervals overlap, their order is not sure." : "";
   return section("Devices compared", table(columns, deviceRows(rows, shown, onShow, cellsOf)),
@@ -108,13 +113,13 @@ function devices({ rows, rank_by: rankBy }, shown, onShow) {
 
 function chips({ rows }, shown, onShow) {
   const names = Object.keys(rows.find((row) => row.chip).chip.shares);
-  const columns = [["Device"], ...names.map((name) => [FIGURES[name], name === "ff" ? "number roomy" : "number"]), ["Fit", "number"]];
+  const columns = [["Device"], ...names.map((name) => [FIGURES[name], name === "ff" ? "number roomy" : "number"]), ["Fit", "fit"]];
   const cellsOf = (row) => [...names.map((name) => (name in row.chip.shares ? percent(row.chip.shares[name]) : "")), verdictWord(row)];
   return section("Devices compared", table(columns, deviceRows(rows, shown, onShow, cellsOf)));
 }
 
 function chipUse({ chip, costs }) {
-  const columns = [["Resource"], ["Used", "number"], ["90% interval", "number"], ["of the chip", "drawn"], ["", "number"], ["", "number roomy"]];
+  const columns = [["Resource"], ["Used", "number"], ["90% interval", "number"], ["", "drawn roomy"], ["Share", "number"], ["Basis", "number"]];
   const rows = Object.entries(chip.shares).map(([name, share]) => {
     const cost = costs[name];
     const ends = cost.low === cost.high ? "" : `${counted(cost.low)} to ${counted(cost.high)}`;
@@ -133,14 +138,13 @@ function designLayers({ layers }) {
   }))));
 }
 
-function costliestLayers({ layers, costs, time_shares: shares }) {
-  const shown = layers.slice(0, LAYERS_SHOWN);
+function costliestLayers(shown, { costs, time_shares: shares }) {
   const rest = 1 - shown.reduce((sum, layer) => sum + layer.share, 0);
   const time = (ms) => `${significant(ms)} ms`;
   const rows = shown.map(({ name, operator, latency_ms: ms, share }) => ({
     cells: [[name, " ", element("small", {}, operator)], bar({ value: share }, shown[0].share), time(ms), percent(share)],
   }));
-  if (layers.length > shown.length) rows.push({ cells: ["all other layers", "", time(rest * costs.latency_ms.value), percent(rest)] });
+  if (rest > 1e-4) rows.push({ cells: ["all other layers", "", time(rest * costs.latency_ms.value), percent(rest)] });
   const limits = Object.entries(shares).map(([name, share]) => `${LIMITS[name] ?? name} ${Math.round(100 * share)}%`);
   return section("Costliest layers", table([["Layer"], ["", "drawn"], ["Time", "number"], ["Share", "number"]], rows),
     limits.length > 0 && note(`The time is bound by: ${limits.join(", ")}.`));
@@ -153,7 +157,7 @@ function commandFor({ model, ...settings }) {
     const flag = quoted(`--${name.replaceAll("_", "-")}`);
     return value === "true" ? flag : `${flag} ${quoted(value)}`;
   }));
-  return ["forerun predict", quoted(model.replace(/^upload:\w+\//, "")), ...flags].join(" ");
+  return ["forerun predict", quoted(model.replace(UPLOAD, "")), ...flags].join(" ");
 }
 
 function askAgain(row) {
@@ -161,7 +165,7 @@ function askAgain(row) {
     await navigator.clipboard.writeText(location.href);
     target.textContent = "Copied";
   };
-  const kept = row.model.startsWith("upload:") ? " It lasts as long as the server keeps the upload." : "";
+  const kept = UPLOAD.test(row.model) ? " It lasts as long as the server keeps the upload." : "";
   return section("Share it", element("pre", {}, commandFor(row)),
     element("p", { class: "quiet" }, navigator.clipboard && element("button", { type: "button", onclick }, "Copy the link"),
       ` This page's address holds the question.${kept}`));

@@ -96,7 +96,7 @@ export function rooflineChart({ bandwidth_gb_s: bandwidth, peak_tflops: peaks, d
     const first = Math.max(xSpan[0], (ySpan[0] * 1e3) / bandwidth);
     const roofs = Object.entries(peaks).map(([name, peak]) => {
       const corners = [first, (peak * 1e3) / bandwidth, xSpan[1]].map((at) => `${x(at)},${y(Math.min(peak, (at * bandwidth) / 1e3))}`);
-      return [shape("polyline", { points: corners.join(" "), class: "line" }), text(box.right, y(peak) - 4, "end", `${name}: ${significant(peak)}`, "strong")];
+      return [shape("polyline", { points: corners.join(" "), class: "line" }), text(x((peak * 1e3) / bandwidth) - 12, y(peak) + 1, "end", `${name}: ${significant(peak)}`, "strong")];
     });
     const circles = dots.map(({ label, colour, flops_per_byte: intensity, tflops, time_share: shares }) =>
       shares.map((share, at) => tflops[at] >= ySpan[0] && shape("circle",

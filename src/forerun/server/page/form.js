@@ -6,6 +6,9 @@ import { counted } from "./numbers.js";
 const USUAL = { gpu: ["rtx4090"], fpga: ["xcu250"] };
 const FPGA_ONLY = ["strategy", "io"];
 const ANY_HARDWARE = ["input", "stack", "predictor"];
+const LABELS = {
+  input: "Input shape", lora_rank: "LoRA rank", lora_targets: "LoRA targets", devices: "GPUs that shard", clock_mhz: "Clock, MHz", io: "I/O",
+};
 const MOST_CHIPS = 8;
 const HOST = { name: "cpu", label: "The server's own CPU", kind: "cpu" };
 
@@ -33,7 +36,7 @@ export function setUp(devices, keys) {
 }
 
 function fieldFor(name, key) {
-  const label = name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
+  const label = LABELS[name] ?? name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
   const only = FPGA_ONLY.includes(name) ? "fpga" : !ANY_HARDWARE.includes(name) && "gpu";
   const attributes = { title: key.description, "data-hardware": only };
   if (key.type === "boolean") return element("label", attributes, element("input", { name, type: "checkbox" }), label);
