@@ -119,3 +119,7 @@ def test_help_and_a_repeated_question_import_no_heavy_library():
     assert not imported_by("--help") & (heavy | {"numpy"})
     assert imported_by(*QUESTION) & heavy == {"torch", "timm"}
     assert not imported_by(*QUESTION) & heavy
+
+
+def test_a_checkpoint_is_told_from_a_model(forerun_cli):
+    assert "needs the architecture, not the weights" in forerun_cli("predict", "net.pt", "--device", "l4").error

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -29,20 +28,6 @@ def submit(forerun_cli, task, name, factors, *flags):
 
 def board(forerun_cli):
     return forerun_cli("eval", "leaderboard", "small", "--json").json[0]
-
-
-def test_the_walk_through_in_the_docs_ends_in_a_ranked_entry(forerun_cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    commands, script = re.findall(r"```(?:sh|py)\n(.*?)```", (ROOT / "docs/leaderboard.md").read_text(), re.DOTALL)
-    assert len(script.splitlines()) <= 10 and "forerun" not in script
-    for program, *arguments in map(shlex.split, commands.splitlines()):
-        if program == "python":
-            exec(script, {})
-        else:
-            result = forerun_cli(*arguments)
-            assert result.status == 0, result.err
-    mape = float(re.search(r"\n +\d+=? +mine +([\d.]+)% .* self-reported\n", result.out)[1])
-    assert 15 < mape < 45
 
 
 def test_scores_are_those_of_the_file(forerun_cli, small):

@@ -107,7 +107,8 @@ def test_a_model_that_could_not_be_captured_is_tried_again(forerun_cli, table, t
         ("model,device,sm_activity\nMODEL,t4,55", "For percent, add (%)"),
         ("model,device,latency_ms\nMODEL,t5,3", "Row 2: Unknown device 't5'"),
         ("model,device,latency_ms,status\nMODEL,t4,3,fine", "column status: 'fine' is not ok"),
-        ("model,device,latency_ms" + "\nMODEL,t4,-1" * 9, "4 more rows have faults"),
+        ("model,device,latency_ms" + "\nMODEL,t4,-1" * 9, "The same goes for 8 more of the rows"),
+        ("model,device,latency_ms" + "".join(f"\nMODEL,t4,-{n}" for n in range(1, 10)), "4 more rows have faults"),
     ],
 )
 def test_a_faulty_table_is_refused_whole(forerun_cli, table, home, text, message):

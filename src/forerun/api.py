@@ -230,7 +230,10 @@ def _asker(
     model: Any, inputs: Any, device: _Path | None, predictor: _Path | None, settings: dict[str, Any]
 ) -> tuple[Asker, Settings]:
     panel = Panel.load(predictor)
-    place = None if device is None else place_of(device, panel)
+    known = list(panel.chosen.card.devices.values())
+    # A device with no data sheet is the predictor's own, so if that is all it knows there is no other to mean.
+    place = known[0] if device is None and len(known) == 1 and not known[0].has_data_sheet else None
+    place = place if device is None else place_of(device, panel)
     source, parsed = question_of(model, inputs, settings)
     return Asker(source, place or place_of(own_part(source)), panel), parsed
 

@@ -44,6 +44,9 @@ app.add_typer(data.app, name="data")
 app.command()(train.train)
 app.command()(calibrate.calibrate)
 app.add_typer(evaluate.app, name="eval")
+for _command in (*app.registered_commands, *data.app.registered_commands, *evaluate.app.registered_commands):
+    # A list of commands would cut each line short.
+    _command.short_help = str(_command.callback.__doc__).partition(". ")[0].removesuffix(".") + "."
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,7 @@
 """A user's own measurements: a table of questions, with cost columns."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -62,9 +63,16 @@ def read_measurements(path: str | os.PathLike[str], defaults: Mapping[str, Any],
 
 
 def refuse_faults(path: str | os.PathLike[str], faults: Sequence[str]) -> None:
-    if faults:
-        more = f" {len(faults) - _FAULTS_SHOWN:,} more rows have faults." * (len(faults) > _FAULTS_SHOWN)
-        raise ForerunError(f"In {path}: {' '.join(faults[:_FAULTS_SHOWN])}{more}")
+    """Each fault begins "Row N: ". One that many rows share is said once."""
+    alike = defaultdict(list)
+    for fault in faults:
+        alike[fault.partition(": ")[2]].append(fault)
+    shown = list(alike.values())[:_FAULTS_SHOWN]
+    said = [first + f" The same goes for {len(rest):,} more of the rows." * bool(rest) for first, *rest in shown]
+    if left := len(faults) - sum(map(len, shown)):
+        said.append(f"{left:,} more rows have faults.")
+    if said:
+        raise ForerunError(f"In {path}: {' '.join(said)}")
 
 
 def import_table(found: Measurements, dataset: Dataset, progress: Progress) -> tuple[int, list[str]]:

@@ -63,6 +63,11 @@ def source_of(model: Any, examples: Any = None) -> Source:
             from forerun.workloads.frontends.onnx_file import OnnxSource
 
             return OnnxSource(spec, path, examples)
+        case ".pt" | ".pth" | ".ckpt" | ".bin" | ".safetensors" | ".gguf":
+            raise ForerunError(
+                f"{spec} is a checkpoint, and Forerun needs the architecture, not the weights. Write a function that "
+                "builds the model, and give it as FILE.py:CALLABLE; for a Hugging Face model, give its config.json."
+            )
     raise ForerunError(f"Cannot tell what model {spec!r} is.{_suggestion(spec)} Use {_FORMS}.")
 
 
