@@ -173,7 +173,8 @@ class _Reader:
     def _parameters(self, table: dict[str, Any], models: tuple[str, ...], start: int) -> dict[str, Choices]:
         for key in (key for key in ("parameters", "shapes_from", "max_gflops", "max_tensor_mb") if key in table):
             with self._at("model" if key == "parameters" else key, start):
-                allowed = [kind for kind in builtin.PARAMETERS if key == "parameters" or kind.startswith("kernel:")]
+                sized = ("kernel:", *builtin.PROGRAMS)
+                allowed = [kind for kind in builtin.PARAMETERS if key == "parameters" or kind.startswith(sized)]
                 if other := next((model for model in models if model not in allowed), None):
                     raise ForerunError(f"{key} does not apply to {other}.{did_you_mean(other, allowed, 0.75)}")
         with self._at("parameters", start):

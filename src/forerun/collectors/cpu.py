@@ -10,8 +10,6 @@ import torch
 from forerun.collectors import energy, host, timing
 from forerun.collectors.timing import Method, Reading, Step
 
-BUSY_CORES = 0.25
-
 
 class CpuMeter:
     torch_device = "cpu"
@@ -36,7 +34,7 @@ class CpuMeter:
 
     def read(self, running: AbstractContextManager[Step], method: Method) -> Reading:
         resident_bytes = psutil.Process().memory_info().rss
-        flush, flush_bytes = _cache_flusher() if method.cache == "cold" else (None, 0)
+        flush, flush_bytes = cache_flusher() if method.cache == "cold" else (None, 0)
         with self.prepared(), running as step:
             has_peak, load = host.reset_peak_memory(), host.ForeignLoad()
             samples_ms, calls = timing.wall_samples_ms(step, method, flush)
@@ -44,9 +42,6 @@ class CpuMeter:
             foreign_cores = load.cores()
             power_w = energy.power_w(step, host.Rapl().energy_j, method.energy_s)
         latency_ms = statistics.median(samples_ms)
-        warnings = timing.noise_warnings(samples_ms, f"Close other programs, {timing.LONGER}.")
-        if foreign_cores and foreign_cores > BUSY_CORES:
-            warnings.append(f"Other processes kept {foreign_cores:.1f} cores busy. Stop them and measure again.")
         return Reading(
             "wall time; median of the samples",
             samples_ms,
@@ -62,11 +57,11 @@ class CpuMeter:
                 "resident_before_bytes": resident_bytes,
                 "foreign_cores": foreign_cores,
             },
-            warnings=warnings,
+            warnings=timing.cpu_warnings(samples_ms, foreign_cores),
         )
 
 
-def _cache_flusher() -> tuple[Step, int]:
+def cache_flusher() -> tuple[Step, int]:
     size = int(2 * (host.cache_mib(3) or host.cache_mib(2) or 32) * 2**20)
     buffer = torch.ones(size, dtype=torch.uint8, device="cpu")
     # Not a fill, which may bypass the cache.

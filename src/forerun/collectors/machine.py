@@ -15,12 +15,12 @@ import psutil
 from forerun._paths import home, write_atomically
 from forerun._version import __version__
 from forerun.collectors import host
-from forerun.collectors.timing import Method, Reading, noise
+from forerun.collectors.timing import BUSY_CORES, Method, Reading, noise
 from forerun.data.ids import short_digest
 from forerun.devices import Device, find_device
 from forerun.errors import ForerunError
 from forerun.workloads.cache import library_versions
-from forerun.workloads.settings import Settings
+from forerun.workloads.settings import IREE, Settings
 
 if TYPE_CHECKING:
     from forerun.collectors.cuda import Cuda
@@ -75,6 +75,10 @@ class Machine:
         return self.meter.prepared()
 
     def read(self, source: "Source", settings: Settings, method: Method) -> Reading:
+        if IREE in (source.runtime, settings.runtime):
+            from forerun.collectors.mlir import running
+
+            return running.read(source, settings, method)
         reading = self.meter.read(source.running(settings, self.meter.torch_device), method)
         reading.details |= {"cache": method.cache, "noise": round(noise(reading.samples_ms), 4)}
         return reading
@@ -158,7 +162,6 @@ class Machine:
 
     def _probe(self) -> dict[str, Any]:
         from forerun.collectors import probes
-        from forerun.collectors.cpu import BUSY_CORES
 
         facts, meter, load = self._facts, self.meter, host.ForeignLoad()
         capability = float(facts.get("compute_capability") or "inf")

@@ -19,7 +19,10 @@ from forerun.workloads.frontends import builtin, source_of
 from forerun.workloads.frontends.kernels import size_of
 from forerun.workloads.settings import Settings
 
-_LIBRARIES = {"timm:": "timm", "torchvision:": "torchvision", "hf:": "transformers", "kernel:triton": "triton"}
+_LIBRARIES = {
+    **{"timm:": "timm", "torchvision:": "torchvision", "hf:": "transformers", "kernel:triton": "triton"},
+    **dict.fromkeys(builtin.PROGRAMS, "iree"),
+}
 _DRAWS_PER_SAMPLE = 30  # a draw can be too large, impossible, or drawn before
 _REPEAT_AFTER_JOBS = 50  # so that a repeat sees the machine at another time, and a cut-off run still has some
 
@@ -81,9 +84,9 @@ class Plan:
             parsed = Settings.parse(settings)
             if model in builtin.PARAMETERS:
                 parameters = builtin.checked(model, {**real, **parameters})
-                if model.startswith("kernel:") and not _is_within_limits(section, model, parameters, parsed):
-                    continue
                 try:
+                    if not _is_within_limits(section, model, parameters, parsed):
+                        continue
                     model = builtin.name_of(model, parameters)
                 except builtin.NoSuchNetworkError:
                     continue
@@ -139,7 +142,13 @@ def _one_of(choices: Choices, draw: random.Random) -> Any:
 
 
 def _is_within_limits(section: Section, kind: str, parameters: dict[str, Any], settings: Settings) -> bool:
-    if (size := size_of(kind.partition(":")[2], parameters, settings.batch or 1)) is None:
+    size: tuple[int, int] | None = 0, 0
+    if kind in builtin.PROGRAMS:
+        program = builtin.written(kind, parameters)[1]
+        size = program.operations, program.largest_elements
+    elif kind.startswith("kernel:"):
+        size = size_of(kind.partition(":")[2], parameters, settings.batch or 1)
+    if size is None:
         return False
     flops, largest_elements = size
     return (

@@ -4,10 +4,11 @@ import math
 from functools import cache
 from typing import Any
 
+from forerun.collectors.mlir.subgraphs import subgraphs_of
 from forerun.workloads.cache import graph_for
 from forerun.workloads.formulas import Call, Work, call_of, work_of
 from forerun.workloads.frontends import source_of
-from forerun.workloads.frontends.builtin import PARAMETERS, name_of
+from forerun.workloads.frontends.builtin import PARAMETERS, PROGRAM, name_of
 from forerun.workloads.settings import Settings, Target
 
 _Found = tuple[str, dict[str, Any]]
@@ -16,11 +17,15 @@ _ROW_NORMS = {"native_layer_norm": "layer_norm", "_fused_rms_norm": "rms_norm", 
 
 @cache
 def kernels_of(model: str) -> list[_Found]:
-    """Each distinct kernel of one sample's inference that a built-in one can stand for, in order of appearance."""
+    """Each distinct kernel of one sample's inference that a built-in one can stand for, in order of appearance.
+
+    Then each distinct run of operators that a program can.
+    """
     graph = graph_for(source_of(model), Settings(), Target(), warn=lambda message: None)
     calls = (call_of(graph, op) for op in graph.ops)
     found = filter(None, (_as_builtin(call, work_of(call)) for call in calls if call.inputs))
-    return list({name_of(*kernel): kernel for kernel in found}.values())
+    programs = {str(parameters): (PROGRAM, parameters) for parameters in subgraphs_of(graph)}
+    return list(({name_of(*kernel): kernel for kernel in found} | programs).values())
 
 
 def _as_builtin(call: Call, work: Work) -> _Found | None:

@@ -15,6 +15,7 @@ LONGER = "or sample for longer (--min-time, or min_time_s in a campaign)"
 _LEAST_SAMPLES, _ENOUGH_SAMPLES, _MOST_SAMPLES = 3, 7, 100
 _MEDIAN_ERROR = 0.01
 _WARM_UP_SHARE = 0.25  # of `min_time_s`
+BUSY_CORES = 0.25
 _NOISY = 0.1  # interquartile range over the median, as in torch.utils.benchmark
 
 
@@ -27,7 +28,7 @@ class Method:
     max_time_s: float = 5.0
     energy_s: float = 1.0  # the least window for an energy reading; 0 takes none
     profile: bool = True
-    # For synthesis.
+    # For synthesis, and the first for IREE's compiler too.
     tool_cpu_s: int = 7200
     tool_memory_gib: float = 0  # 0 is most of what is free
     route: bool = True  # on ECP5, for Fmax
@@ -103,3 +104,10 @@ def noise(samples: Sequence[float]) -> float:
 def noise_warnings(samples: Sequence[float], remedy: str) -> list[str]:
     spread = noise(samples)
     return [f"Noisy: the middle half of the samples spans {spread:.0%} of the median. {remedy}"] * (spread > _NOISY)
+
+
+def cpu_warnings(samples: Sequence[float], foreign_cores: float | None) -> list[str]:
+    warnings = noise_warnings(samples, f"Close other programs, {LONGER}.")
+    if foreign_cores and foreign_cores > BUSY_CORES:
+        warnings.append(f"Other processes kept {foreign_cores:.1f} cores busy. Stop them and measure again.")
+    return warnings

@@ -9,6 +9,7 @@ from typing import Any
 from forerun.errors import ForerunError, did_you_mean, one_of
 from forerun.workloads.circuit.fixed import Fixed
 from forerun.workloads.graph import format_shape
+from forerun.workloads.mlir.targets import checked_target
 
 # What an FPGA's figures imitate. They are different quantities, so no predictor or task mixes two.
 FPGA_RUNTIMES = {
@@ -16,10 +17,11 @@ FPGA_RUNTIMES = {
     "hls4ml": "the HLS tool's estimates for an hls4ml project",
     "vivado": "Vivado's counts after logic synthesis of an hls4ml project",
 }
+IREE = "iree"
 CHOICES = {
     "mode": ("infer", "train", "generate"),
     "precision": ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "fp8"),
-    "runtime": ("eager", "compiled", "serving", *FPGA_RUNTIMES),
+    "runtime": ("eager", "compiled", "serving", *FPGA_RUNTIMES, IREE),
     "optimizer": ("adamw", "adam", "sgd", "none"),
     "attention": ("sdpa", "eager"),
     "sharding": ("ddp", "fsdp"),
@@ -35,7 +37,8 @@ FLAGS = ("channels_last", "checkpointing", "reparameterize")
 MAX_COUNT = 2**24
 MAX_LISTED_REQUESTS = 4096
 ENGINES = ("sglang", "vllm", "trtllm")  # the default first
-_TOOLS = {"yosys": ("yosys",), "hls4ml": ("vivado", "vitis"), "vivado": ("vivado", "vitis"), "serving": ENGINES}
+_TOOLS = {"yosys": ("yosys",), **dict.fromkeys(("hls4ml", "vivado"), ("vivado", "vitis")), "serving": ENGINES, IREE: (IREE,)}
+_FOR_PROGRAMS = ("runtime", "target", "input", "batch", "stack")
 _LOWEST_CLOCK_MHZ = 100  # as in a device file
 _NOT_IN_GENERATION = ("input", "channels_last", "lora_rank", "reparameterize")
 
@@ -105,6 +108,7 @@ class Settings:
     new_tokens: int | tuple[int, ...] | None = None
     weight_bits: int | None = None
     tensor_parallel: int | None = None
+    target: str | None = None  # the processor that an MLIR program is compiled for
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -169,6 +173,13 @@ class Settings:
         chosen, is_fpga = self.chosen(), kind == "fpga"
         if chosen.get("batch") == 1:
             del chosen["batch"]
+        if self.runtime == IREE:
+            if kind != "cpu":
+                raise ForerunError(f"MLIR is modelled on CPUs only, and {device} is none. Use --device cpu.")
+            for name in (name for name in chosen if name not in _FOR_PROGRAMS):
+                raise ForerunError(f"{flag_of(name)} does not apply to MLIR, whose text says what runs. Leave it out.")
+        elif self.target:
+            raise ForerunError("--target only applies to an MLIR program. Leave it out.")
         allowed = {*FPGA_ONLY, "input", "precision", "stack"} if is_fpga else set(NAMES) - set(FPGA_ONLY)
         unsuited = [name for name in chosen if name not in allowed and name != "runtime"]
         unsuited += ["runtime"] * ("runtime" in chosen and (self.runtime in FPGA_RUNTIMES) != is_fpga)
@@ -218,7 +229,7 @@ class Target:
     def of(cls, kind: str, capability: tuple[int, int] | None, stack: str) -> "Target":
         if kind == "fpga":
             return cls(kind, ())
-        if stack.startswith(ENGINES):
+        if stack.startswith((*ENGINES, IREE)):
             return cls(kind)
         version = stack_version(stack)
         kernels: tuple[str, ...] = ("flash", "efficient")
@@ -298,6 +309,8 @@ def _checked(name: str, value: Any) -> Any:
         targets = value if isinstance(value, list | tuple | set) else re.split(r"[\s,;]+", str(value))
         return ",".join(sorted({str(target) for target in targets} - {""})) or None
     choice = str(value).strip().lower()
+    if name == "target":
+        return checked_target(choice.replace("_", "-"))
     if name == "precision" and "<" in choice:
         return str(Fixed.parse(choice))
     choice = choice.removeprefix("io_") if name == "io" else choice
@@ -321,7 +334,7 @@ def _input_specs(value: Any) -> tuple[InputSpec, ...]:
 
 def _stack_name(value: Any) -> str:
     text = str(value).strip().lower()
-    if match := re.fullmatch(r"(yosys|vivado|vitis|sglang|vllm|trtllm)[-_ ]*(\d{1,4}(?:\.\d{1,3}){1,2})", text):
+    if match := re.fullmatch(r"(yosys|vivado|vitis|iree|sglang|vllm|trtllm)[-_ ]*(\d{1,4}(?:\.\d{1,3}){1,2})", text):
         return f"{match[1]}-{match[2]}"
     if text.startswith(ENGINES):
         raise ForerunError(f"Cannot read the stack {value!r}. Give the engine's version, like vllm-0.10 or sglang-0.5.")

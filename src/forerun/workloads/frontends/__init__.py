@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.frontends.builtin import BuiltinSource
+from forerun.workloads.frontends.builtin import builtin_source
 from forerun.workloads.frontends.hub import fetch_config
 from forerun.workloads.frontends.huggingface import HuggingFaceSource, read_config
 from forerun.workloads.frontends.keras import is_keras_json, source_of_files
@@ -25,7 +25,7 @@ __all__ = ["Source", "named_source", "source_of"]
 _HLS4ML_CONFIG = "hls4ml_config.yml"  # in a project's folder
 _FORMS = (
     "timm:NAME, torchvision:NAME, hf:REPO, a Hugging Face config.json or its folder, "
-    "an .onnx, .keras or .h5 file, Keras JSON, an hls4ml .yml configuration, or FILE.py:CALLABLE"
+    "an .onnx, .keras, .h5 or .mlir file, Keras JSON, an hls4ml .yml configuration, or FILE.py:CALLABLE"
 )
 
 
@@ -42,6 +42,10 @@ def source_of(model: Any, examples: Any = None) -> Source:
         return named
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", spec):
         return FileSource(spec, Path(match[1]).expanduser(), match[2] or "", examples)
+    if match := re.fullmatch(r"(.+\.mlir)(?::([^/\\]*))?", spec, re.IGNORECASE):
+        from forerun.workloads.frontends.mlir import file_source
+
+        return file_source(spec, Path(os.path.expanduser(match[1])), match[2] or "", examples)  # noqa: PTH111
     if spec.endswith(SUFFIX):
         return SavedGraphSource(Path(spec).expanduser())
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path raises on an unknown user)
@@ -79,8 +83,8 @@ def named_source(spec: str, examples: Any = None) -> Source | None:
             return TimmSource(name.strip(), examples)
         case "torchvision":
             return TorchvisionSource(name.strip(), examples)
-        case "kernel" | "generated" | "chain" | "nas":
-            return BuiltinSource(spec, examples)
+        case "kernel" | "generated" | "chain" | "nas" | "mlir":
+            return builtin_source(spec, examples)
         case "circuit":
             from forerun.workloads.frontends.outline import OutlineSource
 
@@ -98,7 +102,7 @@ def _suggestion(spec: str) -> str:
         return " A name has to follow the colon."
     if colon:
         prefix = "hf" if prefix.lower() == "huggingface" else prefix
-        prefixes = ("timm", "torchvision", "hf", "kernel", "generated", "chain", "nas")
+        prefixes = ("timm", "torchvision", "hf", "kernel", "generated", "chain", "nas", "mlir")
         return did_you_mean(prefix, prefixes).replace("?", f":{name}?")
     if re.fullmatch(r"\w+", spec):
         import timm

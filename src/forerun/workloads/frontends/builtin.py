@@ -8,15 +8,17 @@ from forerun.errors import ForerunError, did_you_mean, one_of
 from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.frontends import engine_kernels
 from forerun.workloads.frontends.huggingface import HuggingFaceSource, gpt_config
-from forerun.workloads.frontends.source import Building, TorchSource
+from forerun.workloads.frontends.source import Building, Source, TorchSource
 from forerun.workloads.frontends.tiny_shapes import drawn
 from forerun.workloads.graph import Graph
+from forerun.workloads.mlir import drawing, writing
 from forerun.workloads.settings import MAX_COUNT, Settings, Target
 
 if TYPE_CHECKING:
     from forerun.workloads.pytorch.subject import Subject
 
 REQUIRED = -1
+PROGRAM, DRAWN_PROGRAM = PROGRAMS = "mlir:chain", "generated:mlir"
 MAX_CHAIN_WIDTHS = 1000
 _MAY_BE_ZERO = ("seed", "kv_heads", "causal", "batch_norm", "dropout", "softmax", "sparsity", "mixed", "cached", "span")
 _CHAIN: dict[str, int | tuple[str, ...]] = {
@@ -76,6 +78,8 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
         "seed": 0,
     },
     "generated:tiny": {"kind": ("mlp", "cnn1d", "cnn2d"), "weights": 500, "products": MAX_COUNT, "mixed": 0, "seed": 0},
+    PROGRAM: {"dialect": (*writing.DIALECTS,), "dtype": writing.TYPES, "tensor": REQUIRED, "steps": REQUIRED},
+    DRAWN_PROGRAM: {"kind": drawing.KINDS, "dialect": (*writing.DIALECTS,), "dtype": writing.TYPES, "seed": 0},
     "nas:bench201": {"edges": REQUIRED},
     "nas:fbnet": {"blocks": REQUIRED},
     "nas:ofa": {"kernels": REQUIRED, "expansions": REQUIRED, "depths": REQUIRED, "size": 224},
@@ -87,6 +91,8 @@ _SPELLED = {
     "widths": (f"[1-9][0-9]{{0,6}}(x[1-9][0-9]{{0,6}}){{1,{MAX_CHAIN_WIDTHS - 1}}}", "784x256x10"),
     "shape": (f"{_SIZE}(x{_SIZE}){{0,2}}", "1x8x8"),
     "layers": (f"({_TINY_LAYER})(x({_TINY_LAYER})){{0,{MAX_CHAIN_WIDTHS - 1}}}", "c4k3xm2xd10"),
+    "tensor": ("[1-9][0-9]{0,7}(x[1-9][0-9]{0,7}){0,5}", "8x64"),
+    "steps": (r"(\w+(\.[0-9]{1,8}){0,6}(\+|$)){1,100}", "matmul.32+relu"),
 }
 # A search space's parameters are lists: how long each is, and the digits that it may hold.
 CHOICE_LISTS = {
@@ -109,12 +115,25 @@ def name_of(kind: str, given: Mapping[str, Any]) -> str:
 
 
 def _spelled_out(kind: str, given: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
-    """A drawn network for FPGAs goes by its layers, so that its rows say what it is."""
+    """A drawn program or network for FPGAs goes by its steps or layers, so that its rows say what it is."""
+    if kind in PROGRAMS:
+        return PROGRAM, written(kind, given)[0]
     if kind != "generated:tiny":
         return kind, given
     if (parameters := drawn(checked(kind, given))) is None:
         raise NoSuchNetworkError(f"No {kind} network has so few weights and products. Raise them.")
     return "chain:tiny", parameters
+
+
+def written(kind: str, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], writing.Written]:
+    """A program's own parameters, and what they write."""
+    parameters = checked(kind, given)
+    if not (own := parameters if kind == PROGRAM else drawing.drawn(**parameters)):
+        raise NoSuchNetworkError(f"That seed draws no {parameters['kind']} program. Try another.")
+    try:
+        return own, writing.write(**own)
+    except writing.UnwritableError as error:
+        raise NoSuchNetworkError(f"{error}. The steps are listed in docs/mlir.md.") from None
 
 
 def checked(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,20 +171,33 @@ def check_parameter(kind: str, key: str, value: Any) -> None:
     elif key in _SPELLED:
         if not re.fullmatch(_SPELLED[key][0], str(value)):
             wanted = f"2 to {MAX_CHAIN_WIDTHS:,} sizes" if key == "widths" else "a list with x between its items"
+            wanted = "up to 100 steps with + between them" if key == "steps" else wanted
             raise ForerunError(f"{key} of {kind} is {value!r}. Give {wanted}, like {_example(key)}.")
     elif type(value) is not int or not least <= value <= MAX_COUNT:
         raise ForerunError(f"{key} of {kind} is {value!r}. Give a whole number from {least} to {MAX_COUNT:,}.")
+
+
+def _read(spec: str) -> tuple[str, Mapping[str, Any]]:
+    if not (match := re.fullmatch(r"(\w+:\w+)(?:\(((?:\w+=[\w.+]++,?)*)\))?", re.sub(r"\s", "", spec.lower()))):
+        raise ForerunError(f"Cannot read {spec!r}. Write it like kernel:gemm(m=512,n=512,k=512).")
+    pairs = re.findall(r"(\w+)=([\w.+]+)", match[2] or "")
+    return _spelled_out(match[1], {key: int(v) if v.isdecimal() and len(v) <= 12 else v for key, v in pairs})
+
+
+def builtin_source(spec: str, examples: Any = None) -> Source:
+    kind, spelled = _read(spec)
+    if kind != PROGRAM:
+        return BuiltinSource(spec, examples)
+    from forerun.workloads.frontends.mlir import ChainSource
+
+    return ChainSource(name_of(kind, spelled), spelled)
 
 
 class BuiltinSource(TorchSource):
     build_remedy = "Check its parameters."
 
     def __init__(self, spec: str, examples: Any = None) -> None:
-        if not (match := re.fullmatch(r"(\w+:\w+)(?:\(((?:\w+=\w++,?)*)\))?", re.sub(r"\s", "", spec.lower()))):
-            raise ForerunError(f"Cannot read {spec!r}. Write it like kernel:gemm(m=512,n=512,k=512).")
-        pairs = re.findall(r"(\w+)=(\w+)", match[2] or "")
-        given = {key: int(v) if v.isdecimal() and len(v) <= 12 else v for key, v in pairs}
-        self._kind, spelled = _spelled_out(match[1], given)
+        self._kind, spelled = _read(spec)
         self._parameters = checked(self._kind, spelled)
         self.is_served = self._kind in engine_kernels.KINDS
         self.needs_stored_graph = not self._kind.startswith(("kernel:", "chain:tiny"))

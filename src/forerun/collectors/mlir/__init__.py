@@ -1,0 +1,1 @@
+"""Measures MLIR programs with IREE."""

@@ -1,0 +1,71 @@
+"""Runs of consecutive operators in real models, as the parameters of an `mlir:chain`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from forerun.workloads.formulas import Call, call_of, work_of
+from forerun.workloads.graph import Graph
+
+_LONGEST_RUN = 6
+_SAME_NAME = ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "rsqrt", "add", "mul", "sub")
+_STEPS = {"hardtanh": "relu6", "native_layer_norm": "layer_norm", "_fused_rms_norm": "rms_norm", "_softmax": "softmax"}
+
+_Shape = tuple[int, ...]
+
+
+def subgraphs_of(graph: Graph) -> Iterator[dict[str, Any]]:
+    """Each in both layouts, if it holds images."""
+    for is_first in (False, True):
+        run: list[tuple[_Shape, str]] = []  # each operator's input, and its steps
+        written, storage = (), -1
+        for call in (call_of(graph, op) for op in graph.ops):
+            if not call.inputs or not call.outputs or not work_of(call).launches:
+                continue
+            source = call.inputs[call.kind == "addmm"]
+            found = _steps_of(call, is_first) if source.shape else None
+            if not found or source.storage != storage or source.elements != math.prod(written):
+                run = []
+            if not found:
+                continue
+            shape, steps, result = found
+            if run and shape != written:
+                run[-1] = run[-1][0], f"{run[-1][1]}+{_step('reshape', *shape)}"
+            run, written, storage = [*run, (shape, steps)][-_LONGEST_RUN:], result, call.outputs[0].storage
+            for start in range(len(run)):
+                yield {"tensor": "x".join(map(str, run[start][0])), "steps": "+".join(s for _, s in run[start:])}
+
+
+def _step(*parts: object) -> str:
+    return ".".join(map(str, parts))
+
+
+def _steps_of(call: Call, is_first: bool) -> tuple[_Shape, str, _Shape] | None:
+    """The shape that the steps take, the steps, and the shape that they give."""
+    kind, attrs, family, suffix = call.kind, call.attrs, work_of(call).family, "_nchw" * is_first
+    before, after = call.inputs[kind == "addmm"].shape, call.outputs[0].shape
+    if family == "attention":
+        heads = (before[0] * before[1], *before[2:])
+        return heads, _step("attention", call.inputs[1].shape[2]), heads
+    if not is_first:
+        before, after = ((s[0], *s[2:], s[1]) if len(s) == 4 and s[2] == s[3] else s for s in (before, after))
+    channel = 1 if is_first else len(before) - 1
+    if kind == "convolution" and family in ("conv", "depthwise_conv") and len(before) == 4:
+        window = call.inputs[1].shape[2], attrs["stride"][0], attrs["padding"][0]
+        name = _step(f"conv{suffix}", after[channel]) if family == "conv" else f"depthwise{suffix}"
+        steps = _step(name, *window) + f"+bias.{channel}" * (len(call.inputs) > 2)
+    elif family in ("matmul", "bmm"):
+        steps = _step("matmul" if call.inputs[-1].strides[-1] == 1 else "matmul_t", after[-1]) + "+bias" * (kind == "addmm")
+    elif family == "batch_norm":
+        steps = _step("batch_norm", channel)
+    elif kind.startswith(("max_pool2d", "avg_pool2d")):
+        size, stride = attrs["kernel_size"][0], (attrs.get("stride") or attrs["kernel_size"])[0]
+        margins = [attrs.get("padding", (0,))[0] * (dim not in (0, channel)) for dim in range(4)]
+        steps = f"{_step('pad', *margins)}+" * any(margins) + _step(kind[:8] + suffix, size, stride)
+    elif kind == "mean" and len(before) == 4 and math.prod(after) == before[0] * before[channel]:
+        steps, after = "mean.2.3" if is_first else "mean.1.2", (before[0], before[channel])
+    elif (kind in _SAME_NAME or kind in _STEPS) and before == after:
+        steps = _STEPS.get(kind, kind)
+    else:
+        return None
+    return before, steps, after

@@ -1,0 +1,105 @@
+"""MLIR's own parser and passes, through IREE's Python bindings."""
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.workloads.mlir.spelling import Respelled
+
+MAX_NESTING = 200  # of brackets; the parser is recursive
+_READS_PER_CONTEXT = 2000  # a context never frees a type or a constant
+_MISSING = 'MLIR needs IREE. In the checkout, run: pip install ".[mlir]"'
+
+
+def bindings() -> Any:
+    try:
+        from iree.compiler import ir
+    except ImportError as error:
+        raise ForerunError(_MISSING) from error
+    return ir
+
+
+@cache
+def iree_version() -> str:
+    try:
+        return ".".join(metadata.version("iree-base-compiler").split(".")[:2])
+    except metadata.PackageNotFoundError as error:
+        raise ForerunError(_MISSING) from error
+
+
+class PassError(ForerunError):
+    """A pass could not handle the program."""
+
+
+class _Parser:
+    """Setting up a context and its passes takes longer than using them, so they are kept, and threads take turns."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.passes: dict[str, Any] = {}
+        self._context: Any = None
+        self._reads = 0
+
+    def context(self) -> Any:
+        if self._reads % _READS_PER_CONTEXT == 0:
+            self._context, self.passes = bindings().Context(), {}
+            self._context.enable_multithreading(False)
+            self._context.allow_unregistered_dialects = True
+        self._reads += 1
+        return self._context
+
+
+_PARSER = _Parser()
+
+
+@contextmanager
+def parsed(text: Respelled, origin: str) -> Iterator[Any]:
+    """The module, which is not to be used afterwards."""
+    ir = bindings()
+    _require_shallow(text, origin)
+    with _PARSER.lock:
+        try:
+            module = ir.Module.parse(text.text, _PARSER.context())
+        except ir.MLIRError as error:
+            raise ForerunError(_located(error, text, origin)) from None
+        yield module
+
+
+def run_passes(module: Any, pipeline: str) -> None:
+    from iree.compiler.passmanager import PassManager
+
+    if pipeline not in _PARSER.passes:
+        _PARSER.passes[pipeline] = PassManager.parse(f"builtin.module({pipeline})", module.context)
+        _PARSER.passes[pipeline].enable_verifier(False)
+    try:
+        _PARSER.passes[pipeline].run(module.operation)
+    except bindings().MLIRError as error:
+        raise PassError(next((each.message for each in error.error_diagnostics), "a pass failed")) from None
+
+
+def _located(error: Any, text: Respelled, origin: str) -> str:
+    first = next(iter(error.error_diagnostics), None)
+    cause = " ".join(first.message.split())[:400] if first else "it is not MLIR"
+    if first and (place := re.search(r'"-":(\d+):(\d+)', str(first.location))):
+        origin += ", line {}, column {}".format(*text.original_place(int(place[1]), int(place[2])))
+    is_foreign = "not found for custom op" in cause
+    remedy = "Print it with --mlir-print-op-generic" if is_foreign else f"Correct it, as IREE {iree_version()} spells MLIR"
+    return f"{origin}: {cause.partition(' (tried')[0].partition('. Available')[0].rstrip('. ')}. {remedy}."
+
+
+def _require_shallow(text: Respelled, origin: str) -> None:
+    if sum(map(text.text.count, "([{<-")) <= MAX_NESTING:
+        return
+    depth = 0
+    brackets = re.sub(r'"(?:[^"\\\n]|\\.)*+"|//.*|->|[<>]=', "", text.text).encode().translate(None, _NO_BRACKETS)
+    for bracket in brackets:
+        if (depth := max(0, depth + (1 if bracket in b"([{<" else -1))) > MAX_NESTING:
+            raise ForerunError(f"{origin} nests brackets over {MAX_NESTING} deep, the limit. Flatten it.")
+
+
+_NO_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
