@@ -43,6 +43,7 @@ class Dispatch(NamedTuple):
     tail_is_strided: bool
     accumulates: bool
     is_named: bool  # a convolution or a pooling in a layout that IREE has a strategy for
+    is_channels_first: bool
     written_bytes: int
 
     def strides_of(self, operand: int) -> Sizes:
@@ -139,12 +140,13 @@ def _dispatch(nest: Nest) -> Dispatch:
         tail_bytes=sum(_footprint(each, last.bounds) for each in extra),
         tail_is_strided=bool(tail and last.bounds) and any(each.strides[inner] > 1 for each in (*last.reads, last.write)),
         accumulates=nest.accumulates,
-        is_named=nest.kind in ("convolution", "pooling") and nest.operator.endswith(_STRATEGIES),
+        is_named=nest.kind in ("convolution", "pooling") and nest.operator.endswith(_STRATEGIES) and not nest.is_generalised,
+        is_channels_first="_nc" in nest.operator,
         written_bytes=written_bytes,
     )
 
 
-_STRATEGIES = ("nhwc_hwcf", "nchw_fchw", "nhwc_hwc", "_sum", "_max", "_min")
+_STRATEGIES = ("nhwc_hwcf", "nchw_fchw", "nhwc_hwc", "nhwc_hwcm", "_sum", "_max", "_min")
 
 
 def _innermost(nest: Nest) -> int:

@@ -5,6 +5,7 @@ from collections import Counter
 from forerun.workloads.mlir.nests import Access, Nest, Sizes
 
 _CONSTANT = ("parameter", "uniform", "empty")
+_TAKE_HEADS = ("product", "convolution", "pooling", "reduction", "elementwise")
 _TAKE_TAILS = ("product", "convolution", "pooling", "reduction", "softmax")
 
 
@@ -43,12 +44,12 @@ def _stays(nest: Nest) -> bool:
 
 def _joins(writer: Nest, reader: Nest) -> bool:
     buffer, reads = writer.write.buffer, [each for each in reader.reads if each.buffer is writer.write.buffer]
-    if reader.kind not in ("elementwise", "reduction", "product") or any(each.part for each in reads):
+    if reader.kind not in _TAKE_HEADS or any(each.part for each in reads):
         return False
     widens = writer.ops.keys() == {"cast"} and all(each.buffer.width < buffer.width for each in writer.reads)
     if widens or not writer.ops:  # each reader gets a copy of its own
         return reader.repeats == writer.repeats
-    if len(buffer.readers) > 1 or reader.kind == "product" or reader.repeats != writer.repeats:
+    if len(buffer.readers) > 1 or reader.kind not in ("elementwise", "reduction") or reader.repeats != writer.repeats:
         return False
     return reader.kind == "elementwise" or reader.trips == writer.trips
 
@@ -61,6 +62,7 @@ def _join(writer: Nest, reader: Nest) -> None:
     reader.ops = reader.ops + Counter({kind: count * len(own) for kind, count in writer.ops.items()})
     if reader.kind == "elementwise" and writer.ops.total() * 2 >= reader.ops.total() and writer.ops:
         reader.operator, reader.place = writer.operator, writer.place
+    reader.is_generalised = True
     del buffer.readers[reader]
     for access in writer.reads:
         access.buffer.readers[reader] = None

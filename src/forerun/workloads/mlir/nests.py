@@ -98,6 +98,7 @@ class Nest:
     ops: Counter[str] = field(default_factory=Counter)  # in one trip, by class
     repeats: int = 1  # the trips of the host's loops around it
     accumulates: bool = False  # onto a result that is already in memory
+    is_generalised: bool = False  # it has taken in another nest, so it is no named operator any more
     tail: "Nest | None" = None  # elementwise work on its result, in the same dispatch
 
     @property

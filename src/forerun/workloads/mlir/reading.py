@@ -162,12 +162,12 @@ class Reader:
         start = views[-outputs]
         assert start
         is_tensor = start.buffer not in self._in_memory
-        if is_tensor and name == "linalg.fill":
-            self._views[op.result] = View.whole(Buffer(start.buffer.elements, start.buffer.dtype, "uniform"), start.shape)
-            return
         ops, arguments = self._scalar_ops(block), list(block.arguments)
         is_read = [any(True for _ in each.uses) for each in arguments] + [False] * (len(views) - len(arguments))
         reads = [v.access(tuple(s)) for v, s, used in zip(views, strides, is_read, strict=True) if v and used]
+        if is_tensor and not ops and all(each.buffer.role == "uniform" for each in reads):  # a fill, in any words
+            self._views[op.results[0]] = View.whole(Buffer(start.buffer.elements, start.buffer.dtype, "uniform"), start.shape)
+            return
         if not is_tensor:
             outer = (0,) * len(self._trips)
             write, *reads = (Access(a.buffer, outer + a.strides) for a in (Access(start.buffer, tuple(strides[-1])), *reads))

@@ -1,0 +1,88 @@
+"""From a program's corrected dispatches to its costs. The gaps are judgements, as in `uncertainty`."""
+
+import math
+
+import numpy as np
+
+from forerun.models.card import Card
+from forerun.models.case import Case
+from forerun.models.costs import LATENCY, floor_of, within_limits
+from forerun.models.ensemble import Corrected
+from forerun.models.predictor import Cost, Estimate, LayerCost, Timing
+from forerun.models.programs.table import COSTS, FAMILIES, FEATURES
+from forerun.models.uncertainty import Spread, beyond_range
+from forerun.workloads.mlir.dispatches import launches_of, unknown_operators
+from forerun.workloads.mlir.targets import stand_in_for
+
+_OTHER_PROCESSOR = math.log(1.8)
+_OTHER_TUNING = math.log(1.3)
+_OTHER_VERSION = math.log(1.5)
+_OTHER_STYLE = math.log(1.5)
+_OTHER_TYPE = math.log(2)
+_GUESSED_WORK = math.log(4)
+_UNKNOWN_OPERATOR = math.log(3)
+_UNFAMILIAR_DISPATCH = math.log(2.5)
+_UNKNOWN_WORK_FACTOR = 30  # its arithmetic is not counted at all
+_NOTABLE_SHARE = 0.2
+_MEASURED_TYPES = ("fp32", "fp16", "bf16", "i32", "i8")
+
+
+def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[str, ...]) -> Estimate:
+    """No cost of a program is `exact`, but one with no code of its own has no instructions."""
+    learned = (LATENCY,) * (LATENCY in card.fitted["outputs"]) + tuple(name for name in COSTS if name in corrected.others)
+    costs, reasons = dict[str, Cost](), dict[str, list[str]]()
+    for name in learned:
+        costs[name], own = _cost(card.about(name), name, case, corrected)
+        reasons.setdefault("; ".join(own), []).append(name.removesuffix("_ms"))
+    warnings = [
+        f"{' and '.join(names).capitalize()} {'is' if names == ['latency'] else 'are'} extrapolated: {why}."
+        for why, names in reasons.items()
+        if why
+    ]
+    how = (
+        f"IREE ({case.stack}) with its default flags, compiled for {case.settings.target}. The call runs on one thread, "
+        "warmed up. Instructions and spills are counted in the code, however often they run."
+    )
+    return Estimate(costs, (how,), tuple(warnings), _timing(case, corrected) if LATENCY in costs else None)
+
+
+def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost, tuple[str, ...]]:
+    problem, is_time, floor = corrected.problem, name == LATENCY, floor_of(name)
+    parts = corrected.times.total_s * problem.counts if is_time else corrected.parts[name]
+    if not parts.any():
+        return Cost(0, 0, 0, "analytical"), ()
+    shares, target, dtype = parts / parts.sum(), str(case.settings.target), case.graph.step.precision
+    nearest = min(card.regimes, key=lambda regime: (regime.precision != problem.step.precision, -regime.errors.high))
+    gaps = {
+        f"{problem.device.name} is not in the training data": _OTHER_PROCESSOR * (is_time and not card.has_seen(problem.device)),
+        f"{target} is taken for {stand_in_for(target)}": _OTHER_TUNING * (stand_in_for(target) != target),
+        f"the measurements are of {nearest.stack}": _OTHER_VERSION * (nearest.stack != problem.stack),
+        "no program of this kind was measured": _OTHER_STYLE * (nearest.precision != problem.step.precision),
+        f"no {dtype} program was measured": _OTHER_TYPE * (dtype not in _MEASURED_TYPES),
+        "its work had to be assumed": _GUESSED_WORK * problem.step.is_guessed,
+        "some operators have no formula": _UNKNOWN_OPERATOR * bool(unknown_operators(case.graph)),
+    }
+    unfamiliar_share = float(shares @ (1 - corrected.times.trust))
+    reasons = [reason for reason, gap in gaps.items() if gap]
+    reasons += ["some dispatches are unlike any that were measured"] * (unfamiliar_share > _NOTABLE_SHARE)
+    gap = math.hypot(*gaps.values(), _UNFAMILIAR_DISPATCH * unfamiliar_share)
+    spread = Spread(nearest.errors.low, nearest.errors.high, ()).joined(Spread(math.exp(-gap), math.exp(gap), (*reasons,)))
+    spread = spread.joined(beyond_range(card, {key: problem.sizes[key] for key in ("launches", *["flops"] * is_time)}))
+    unknown_share = float(shares @ (problem.family == FAMILIES.index("unknown")))
+    factors = (1, spread.low, max(spread.high, _UNKNOWN_WORK_FACTOR * unknown_share))
+    value, low, high = (within_limits(name, (corrected.value(name) + floor) * factor - floor) for factor in factors)
+    return Cost(value, low, high, "extrapolated" if spread.reasons else "learned"), spread.reasons
+
+
+def _timing(case: Case, corrected: Corrected) -> Timing:
+    problem, times_s = corrected.problem, corrected.times.total_s
+    launches = launches_of(case.graph)
+    repeats = np.array([float(each.repeats) for each in launches])
+    launch_s = (times_s * problem.counts / np.bincount(problem.kernel_of, repeats))[problem.kernel_of] * repeats
+    call_s = float(problem.host_s.sum())
+    total_s = call_s + float(launch_s.sum())
+    parts = [(each.place, each.operator, seconds) for each, seconds in zip(launches, launch_s.tolist(), strict=True)]
+    layers = [LayerCost(*named, 1e3 * seconds, seconds / total_s) for *named, seconds in (*parts, ("(the call)", "", call_s))]  # type: ignore[call-arg, arg-type]
+    memory_s = float(launch_s @ problem.features[problem.kernel_of, FEATURES.index("memory_share")]) / 2
+    shares = {"compute": 1 - (memory_s + call_s) / total_s, "memory": memory_s / total_s, "launches": call_s / total_s}
+    return Timing(shares, tuple(sorted(layers, key=lambda layer: -layer.latency_ms)), times_s)
