@@ -13,7 +13,7 @@ from forerun.collectors.fpga import open_flow, yosys
 from forerun.collectors.fpga.adders import AdderGraph
 from forerun.collectors.fpga.hardware import Hardware
 from forerun.collectors.fpga.simulation import random_samples, simulate
-from forerun.collectors.fpga.tools import run_tool
+from forerun.collectors.tools import run_tool
 from forerun.collectors.jobs import is_out_of_memory
 from forerun.collectors.ray_executor import slots_of
 from forerun.collectors.runner import dry_run

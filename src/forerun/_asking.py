@@ -17,9 +17,11 @@ from forerun.models.generation import flops_of, prefill_case
 from forerun.models.panel import Panel
 from forerun.models.predictor import Cost, Timing
 from forerun.prediction import Prediction, Workload
+from forerun.program_prediction import ProgramPrediction
 from forerun.workloads.cache import graph_for
 from forerun.workloads.frontends import Source, source_of
-from forerun.workloads.settings import Settings, Target
+from forerun.workloads.mlir.targets import named_target
+from forerun.workloads.settings import IREE, Settings, Target
 
 if TYPE_CHECKING:
     from forerun.collectors.machine import Machine
@@ -84,6 +86,7 @@ class Asker:
 
     def suited(self, settings: Settings) -> Settings:
         is_fpga = self.device.kind == "fpga"
+        settings = self.source.on_own_runtime(settings)
         if not is_fpga and settings.runtime == "eager" and self.source.is_served:
             settings = replace(settings, runtime="serving")
         runtime = (self.panel.fpga_runtime or self.source.choices().runtime) if is_fpga else None
@@ -106,6 +109,8 @@ class Asker:
             self.source, settings, Target.of(device.kind, device.capability, stack), self._warnings.append
         )
         step = graph.step
+        if settings.runtime == IREE:  # which emulates a type that the processor lacks
+            return Case(graph, device, replace(settings, stack=stack, target=named_target(settings.target)))
         device.require_precision(step.precision, ", which is the model's own")
         resolved = replace(settings, batch=step.batch, mode=step.mode, precision=step.precision, stack=stack)
         if generation := graph.generation:
@@ -117,13 +122,14 @@ class Asker:
         chip = estimates[0].chip
         make = partial(DesignPrediction, chip=chip) if chip else Prediction
         generation = graph.generation
-        make = GenerationPrediction if generation else make
+        is_program = case.settings.runtime == IREE
+        make = GenerationPrediction if generation else ProgramPrediction if is_program else make
         memory, timing = estimates[0], next((each.timing for each in estimates if each.timing), None)
         costs = {name: cost for estimate in estimates for name, cost in estimate.costs.items()}
         if generation:
             size = generation.kv_cache_bytes
             costs = {**estimates[1].costs, KV_CACHE: Cost(size, size, size, "analytical"), **memory.costs}
-        amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens} if timing else {}
+        amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens} if timing and not is_program else {}
         doubts = [warning for estimate in estimates[1:] for warning in estimate.warnings]
         warnings = (*memory.warnings, *graph.warnings, *doubts, *self._warnings)
         return make(
@@ -145,12 +151,12 @@ class Asker:
             memory=memory.memory,
             assumptions=(
                 *graph.assumptions,
-                *(() if chip else _run_assumptions(case)),
+                *(() if case.units else _run_assumptions(case)),
                 *(note for estimate in estimates for note in estimate.assumptions),
             ),
             warnings=tuple(dict.fromkeys(warnings)),
-            predictor=(self.panel.for_designs(case.settings.runtime) if chip else self.panel.chosen).card.name,
-            _drawing=_drawing_of(case, timing) if timing and case.device.has_data_sheet else None,
+            predictor=self.panel.answering(case.settings.runtime).card.name,
+            _drawing=_drawing_of(case, timing) if timing and case.device.has_data_sheet and not is_program else None,
         )
 
 

@@ -15,7 +15,9 @@ from forerun.errors import ForerunError
 from forerun.workloads.circuit.summary import graph_of
 from forerun.workloads.frontends import Source, source_of
 from forerun.workloads.graph import Graph
-from forerun.workloads.settings import Settings, Target
+from forerun.workloads.mlir.parsing import iree_version
+from forerun.workloads.mlir.targets import named_target
+from forerun.workloads.settings import IREE, Settings, Target
 
 if TYPE_CHECKING:
     from forerun.collectors.fpga.toolchain import Toolchain
@@ -51,7 +53,9 @@ def failure(job: Job, machine: dict[str, Any], status: Status, note: str) -> Out
 
 
 def with_stack(settings: Settings, machine: dict[str, Any]) -> Settings:
-    """A toolchain has one for each runtime."""
+    """A toolchain has one for each runtime. "host" would mean nothing on another machine."""
+    if settings.runtime == IREE:
+        return replace(settings, stack=f"{IREE}-{iree_version()}", target=named_target(settings.target))
     stacks = machine.get("stacks")
     return replace(settings, stack=stacks.get(settings.runtime, stacks["yosys"]) if stacks else machine["stack"])
 
@@ -102,15 +106,17 @@ def run(job: Job, machine: Station) -> Outcome:
         source = source_of(job.model)
         source.require_known()
         is_design = device.kind == "fpga"
-        settings = job.settings.suited(device.kind, device.name, source.choices().runtime if is_design else None)
+        settings = source.on_own_runtime(job.settings)
+        settings = settings.suited(device.kind, device.name, source.choices().runtime if is_design else None)
         row = replace(row, group=source.family(), settings=with_stack(settings, machine.record))
         if is_design:  # its row gets no precision, which would take the place of each layer's own
             captured = graph_of(design := source.design(settings))
             read = partial(cast("Toolchain", machine).synthesise, design)
         else:
             captured = source.capture(settings, Target.of(device.kind, device.capability, str(row.settings.stack)))
-            device.require_precision((step := captured.step).precision)
-            row = replace(row, settings=replace(row.settings, batch=step.batch, precision=step.precision))
+            if settings.runtime != IREE:  # a program's types are in its text
+                device.require_precision((step := captured.step).precision)
+                row = replace(row, settings=replace(row.settings, batch=step.batch, precision=step.precision))
             read = partial(machine.read, source, settings)
         if source.needs_stored_graph:
             graph, row = captured, replace(row, graph_hash=captured.content_hash)

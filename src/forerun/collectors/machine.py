@@ -20,7 +20,8 @@ from forerun.data.ids import short_digest
 from forerun.devices import Device, find_device
 from forerun.errors import ForerunError
 from forerun.workloads.cache import library_versions
-from forerun.workloads.settings import IREE, Settings
+from forerun.workloads.frontends.mlir import MlirSource
+from forerun.workloads.settings import Settings
 
 if TYPE_CHECKING:
     from forerun.collectors.cuda import Cuda
@@ -75,7 +76,7 @@ class Machine:
         return self.meter.prepared()
 
     def read(self, source: "Source", settings: Settings, method: Method) -> Reading:
-        if IREE in (source.runtime, settings.runtime):
+        if isinstance(source, MlirSource):
             from forerun.collectors.mlir import running
 
             return running.read(source, settings, method)

@@ -20,7 +20,10 @@ from forerun.workloads.frontends.kernels import size_of
 from forerun.workloads.settings import Settings
 
 _LIBRARIES = {
-    **{"timm:": "timm", "torchvision:": "torchvision", "hf:": "transformers", "kernel:triton": "triton"},
+    "timm:": "timm",
+    "torchvision:": "torchvision",
+    "hf:": "transformers",
+    "kernel:triton": "triton",
     **dict.fromkeys(builtin.PROGRAMS, "iree"),
 }
 _DRAWS_PER_SAMPLE = 30  # a draw can be too large, impossible, or drawn before

@@ -158,7 +158,7 @@ def _serve(device: str, threads: int) -> None:
             while (job := waiting.get()) is not _GONE:
                 reply(jobs.run(job, machine))
                 # A model's cycles can hold gigabytes. A full search takes longer than most kernels' jobs.
-                gc.collect(1 if job.model.startswith(("kernel:", "chain:tiny", "load:")) else 2)
+                gc.collect(1 if job.model.startswith(("kernel:", "chain:tiny", "load:", "mlir:")) else 2)
     except ForerunError as error:
         reply(error)
 

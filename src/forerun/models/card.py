@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from forerun.devices import Device
+from forerun.models.vocabulary import Vocabulary, vocabulary_of
 
 # Since 2, a predictor may hold calibrations; since 3, any costs and members of unlike sizes; since 4, the second prior.
 # Only one that reads features needs 5, so the others are written as 4.
@@ -84,6 +85,10 @@ class Card:
     def kind(self) -> str:
         """Of its first device. FPGAs never share a predictor with other kinds."""
         return self.devices[self.regimes[0].device].kind
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.regimes[0].runtime)
 
     @property
     def has_first_prior(self) -> bool:

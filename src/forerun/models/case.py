@@ -7,15 +7,21 @@ from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models.dataflow import edges_of
 from forerun.models.features import KernelTable, tabulate
-from forerun.models.fpga.table import style_of
+from forerun.models.fpga import table as layers
 from forerun.models.kernels import Schedule, schedule
 from forerun.models.memory.platform import cublas_workspace_bytes, usual_context_bytes
 from forerun.models.memory.replay import replay
 from forerun.models.memory.sharding import shared_out
 from forerun.models.memory.trace import Trace, kernel_requests, storage_requests
 from forerun.models.problem import Problem, mode_of
+from forerun.models.programs import table as dispatches
+from forerun.models.programs.tokens import tokens_of
+from forerun.models.units import Units
+from forerun.models.vocabulary import DISPATCHES, KERNELS, LAYERS, Vocabulary, vocabulary_of
 from forerun.workloads.circuit.summary import Summary, summaries_of
 from forerun.workloads.graph import Graph
+from forerun.workloads.mlir.dispatches import text_of
+from forerun.workloads.mlir.targets import named_target
 from forerun.workloads.settings import Settings
 
 
@@ -39,14 +45,24 @@ class Case:
     @property
     def regime(self) -> tuple[str, str, str, str, str]:
         """As in `Regime`."""
-        step = self.graph.step
-        precision = style_of(self.blocks) if self.is_design else step.precision
-        mode = step.mode if step.parameters or self.is_design else mode_of(step, len(self.launches.waits), self.device)
-        return self.device.name, self.stack, mode, self.settings.runtime, precision
+        step, units = self.graph.step, self.units
+        mode = step.mode if step.parameters or units else mode_of(step, len(self.launches.waits), self.device)
+        return self.device.name, self.stack, mode, self.settings.runtime, units.style if units else step.precision
 
     @property
-    def is_design(self) -> bool:
-        return self.device.kind == "fpga"
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.settings.runtime)
+
+    @cached_property
+    def units(self) -> Units | None:
+        """None for a step of kernels."""
+        if self.vocabulary is LAYERS:
+            return layers.tabulate(self.blocks, self.device.architecture)
+        return dispatches.tabulate(self.graph, self.device, self.target) if self.vocabulary is DISPATCHES else None
+
+    @property
+    def target(self) -> str:
+        return named_target(self.settings.target)
 
     @cached_property
     def blocks(self) -> tuple[Summary, ...]:
@@ -54,11 +70,11 @@ class Case:
 
     @property
     def flops(self) -> int:
-        return sum(block.flops for block in self.blocks) if self.is_design else self.launches.flops
+        return round(self.units.flops[self.units.unit_of].sum()) if self.units else self.launches.flops
 
     @property
     def is_empty(self) -> bool:
-        return not (self.blocks if self.is_design else self.launches.kernels)
+        return not (self.launches.kernels if self.vocabulary is KERNELS else self.graph.ops)
 
     @cached_property
     def uses_cudnn(self) -> bool:
@@ -88,8 +104,10 @@ class Case:
         self, device: Device, with_edges: bool = False, with_memory: bool = False, first_prior: bool = False
     ) -> Problem:
         """`device` is this case's, as a predictor knows it."""
-        if self.is_design:
-            return Problem.of_design(self.blocks, self.graph.step, device, self.stack)
+        if self.units:
+            problem = Problem.of_units(self.units, self.graph.step, device, self.stack, self.settings.runtime)
+            has_text = with_edges and self.vocabulary is DISPATCHES
+            return replace(problem, tokens=tokens_of(text_of(self.graph), self.target)) if has_text else problem
         problem = Problem.of(
             self.launches, self.kernel_table, self.graph.step, device, self.stack, self.settings.clock_mhz, first_prior
         )

@@ -22,7 +22,7 @@ def floor_of(cost: str) -> float:
 
 def prior_total(problem: Problem, cost: str) -> float:
     """For the whole step. Where physics gives only a proportion, a device's scale supplies the unit."""
-    if problem.is_design:
+    if problem.vocabulary.counted and (cost != LATENCY or problem.device.kind == "fpga"):
         return float(problem.amounts(cost).sum()) + floor_of(cost)
     if cost in MEMORY_COSTS:
         return max(1.0, problem.replayed_bytes[MEMORY_COSTS.index(cost)])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.models.network import kernel_time
 from forerun.models.problem import KERNEL, Problem
-from forerun.models.vocabulary import Vocabulary, vocabulary_of
+from forerun.models.vocabulary import Vocabulary
 
 # Only sums are measured, so a row says next to nothing about a kernel with a smaller share of its time.
 _TELLING_SHARE = 0.003
@@ -48,7 +48,7 @@ class Domain:
 
     def inputs(self, problem: Problem) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The network's inputs for the nearest known kernels, and how far each is to be trusted, from 0 to 1."""
-        kind, families = vocabulary_of(problem.device.kind).kinds.index(problem.device.kind), self.low.shape[1]
+        kind, families = problem.vocabulary.kinds.index(problem.device.kind), self.low.shape[1]
         # The predictor may be older than the last families and features.
         family, features = np.minimum(problem.family, families - 1), problem.features[:, : len(self.centre)]
         low, high, is_known = (each[kind].take(family, 0) for each in self._bounds)

@@ -30,7 +30,7 @@ class Inputs:
     def amounts(self, cost: str) -> tuple[NDArray[np.float64], float]:
         """The prior of a cost besides latency, with its floor: each kernel's part, and a rest that takes no factor."""
         total, floor = self.totals[cost], floor_of(cost)
-        if not self.problem.is_design:
+        if not self.problem.vocabulary.counted:
             return self.shares * total, 0.0
         parts = self.problem.amounts(cost)
         if cost in self.exact:

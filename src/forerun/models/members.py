@@ -14,12 +14,11 @@ from forerun.models.correctors import log_factors_of
 from forerun.models.costs import HOST, LATENCY
 from forerun.models.domain import Domain
 from forerun.models.ensemble import Ensemble, Member
-from forerun.models.fpga import table
 from forerun.models.inputs import Encoding
 from forerun.models.prior import TERMS
 from forerun.models.problem import Problem
+from forerun.models.programs.tokens import tokens_of
 from forerun.models.scales import Scales
-from forerun.models.vocabulary import vocabulary_of
 from forerun.workloads.graph import Step
 
 _Arrays = Mapping[str, NDArray[Any]]
@@ -56,7 +55,7 @@ def ensemble_of(card: Card, arrays: _Arrays) -> Ensemble:
         for place, part in [(int(number), array)] if slash else enumerate(array):
             by_member[place][name or key] = part
     outputs, log_factors = tuple(card.fitted.get("outputs", [LATENCY])), log_factors_of(card.family)
-    if not log_factors or not vocabulary_of(card.kind).extends(card.features) or not set(outputs) <= {*COSTS, HOST}:
+    if not log_factors or not card.vocabulary.extends(card.features) or not set(outputs) <= {*COSTS, HOST}:
         raise ValueError("the weights do not fit the card")
     scales = Scales(card.devices, dict(card.fitted.get("scales", {})))
     encoding = Encoding(card.terms, outputs, scales, tuple(card.fitted.get("exact", ())))
@@ -73,7 +72,7 @@ def _trial(card: Card) -> Problem:
     regime, ones = card.regimes[0], np.ones(1)
     return Problem(
         family=np.zeros(1, np.intp),
-        features=np.zeros((1, len(vocabulary_of(card.kind).features)), np.float32),
+        features=np.zeros((1, len(card.vocabulary.features)), np.float32),
         roofline_s=np.ones((1, len(TERMS))),
         flops=ones,
         kernel_of=np.zeros(1, np.intp),
@@ -84,5 +83,6 @@ def _trial(card: Card) -> Problem:
         runtime=regime.runtime,
         step=Step(regime.mode, regime.precision, 1, 1, 1, 1),
         replayed_bytes=(1, 1, 1),
-        layer_costs=np.ones((1, len(table.COSTS))),
+        layer_costs=np.ones((1, len(card.vocabulary.counted))),
+        tokens=tokens_of("", ""),
     )

@@ -16,6 +16,7 @@ from forerun.models.predictor import Cost, Estimate, Predictor
 from forerun.models.storage import load_predictor
 from forerun.models.summed import SummedPredictor
 from forerun.models.utilisation import UtilisationPredictor
+from forerun.models.vocabulary import KERNELS, LAYERS, vocabulary_of
 from forerun.workloads.settings import ENGINES, FPGA_RUNTIMES, goes_with, stack_version
 
 # For a predictor that has learned nothing of the runtime.
@@ -34,7 +35,7 @@ class Panel:
     @classmethod
     def load(cls, name_or_folder: str | os.PathLike[str] | None = None) -> "Panel":
         chosen = load_predictor("mlp" if name_or_folder is None else name_or_folder)
-        latency = chosen if LATENCY in chosen.costs else load_predictor("mlp")
+        latency = chosen if LATENCY in chosen.costs and chosen.card.vocabulary is KERNELS else load_predictor("mlp")
         memory = chosen if isinstance(chosen, MemoryPredictor) else load_predictor("memory")
         utilisation = chosen if isinstance(chosen, UtilisationPredictor) else load_predictor("utilisation")
         return cls(chosen, latency, memory, utilisation)  # type: ignore[arg-type]
@@ -49,8 +50,14 @@ class Panel:
         """That of the chosen predictor, if it is for FPGAs."""
         return self.chosen.card.regimes[0].runtime if self.chosen.card.kind == "fpga" else None
 
-    def for_designs(self, runtime: str) -> Predictor:
-        """Two tools' figures never stand in one answer, so here one predictor gives all."""
+    def answering(self, runtime: str) -> Predictor:
+        """Where a runtime has its own prior, one predictor gives all: two tools' figures never stand in one answer."""
+        if (vocabulary := vocabulary_of(runtime)) is not LAYERS:
+            return (
+                self.chosen
+                if self.chosen.card.vocabulary is vocabulary or vocabulary is KERNELS
+                else load_predictor(runtime)
+            )
         if self.fpga_runtime not in (None, runtime):
             raise ForerunError(
                 f"{self.chosen.card.name} learned {FPGA_RUNTIMES[str(self.fpga_runtime)]}, not those of --runtime "
@@ -65,8 +72,8 @@ class Panel:
 
     def default_stack(self, device: Device, runtime: str) -> str:
         """The newest that was measured on the device, or else on its kind."""
-        if device.kind == "fpga":
-            card = self.for_designs(runtime).card
+        if vocabulary_of(runtime) is not KERNELS:
+            card = self.answering(runtime).card
             return max(card.stacks_measured_on(device) or card.stacks_of_kind(device.kind), key=stack_version)
         calibration, members = self.latency.calibration_of(device), (self.latency, self.memory, self.utilisation)
         for stacks in (
@@ -81,14 +88,14 @@ class Panel:
 
     def estimates(self, case: Case) -> list[Estimate]:
         """Where two give the same cost, the later one stands."""
-        if case.is_design:
-            return [self.for_designs(case.settings.runtime).estimate(case)]
+        if case.vocabulary is not KERNELS:
+            return [self.answering(case.settings.runtime).estimate(case)]
         if case.graph.generation:
             return [self.memory.estimate(case), estimate_of(self.latency, case)]
         if not case.device.has_data_sheet:  # the others would answer for its placeholder figures
             return [self.chosen.estimate(case)]
         latency, memory, utilisation = (each.estimate(case) for each in (self.latency, self.memory, self.utilisation))
-        if not isinstance(self.chosen, SummedPredictor) or self.fpga_runtime:
+        if not isinstance(self.chosen, SummedPredictor) or self.chosen.card.vocabulary is not KERNELS:
             return [memory, utilisation, latency]
         own = latency if self.chosen is self.latency else self.chosen.estimate(case)
         if "memory_bytes" in own.costs:

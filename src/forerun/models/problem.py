@@ -1,6 +1,5 @@
 """One step on one device, as the arrays that the network and the timeline read."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,14 +10,13 @@ from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models import host, prior, timeline
 from forerun.models.features import QUANTITIES, KernelTable
-from forerun.models.fpga import table as layers
 from forerun.models.kernels import Schedule
-from forerun.workloads.circuit.summary import Summary
+from forerun.models.units import Units
+from forerun.models.vocabulary import Vocabulary, vocabulary_of
 from forerun.workloads.graph import Step
 
 KERNEL = "kernel"  # as a regime's mode
 MOST_LAUNCHES_OF_KERNEL = 5
-_LEAST_WEIGHT = 1e-3
 
 
 def mode_of(step: Step, launches: int, device: Device) -> str:
@@ -46,36 +44,33 @@ class Problem:
     # Worked out only for the predictors that read them.
     edges: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))  # between launches
     replayed_bytes: tuple[float, ...] = ()  # allocated, reserved, and with the context
-    # Of an FPGA design, whose layers take the place of kernels: each one's prior, by `fpga.table.COSTS`.
+    tokens: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 0), np.float32))  # of a program's text
+    # Where `Units` take the place of kernels: each one's prior, by the vocabulary's `counted` costs.
     layer_costs: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
-    def of_design(cls, blocks: Sequence[Summary], step: Step, device: Device, stack: str) -> "Problem":
-        """A layer's weight in the design stands where a kernel's time does, so that it counts by that in training."""
-        family, features, amounts = layers.tabulate(blocks, device.architecture)
-        weights = np.zeros((len(blocks), len(prior.TERMS)))
-        weights[:, prior.TERMS.index("hidden")] = (amounts / amounts.sum(0).clip(1e-9)).mean(1) + _LEAST_WEIGHT
-        flops, none = np.array([block.flops for block in blocks], np.float64), np.zeros(len(blocks))
-        edges = [(source, at) for at, block in enumerate(blocks) for source in block.sources if source >= 0]
+    def of_units(cls, units: Units, step: Step, device: Device, stack: str, runtime: str) -> "Problem":
+        terms_s, host_s = np.zeros((len(units.family), len(prior.TERMS))), np.zeros(len(units.unit_of))
+        terms_s[:, prior.TERMS.index("hidden")], host_s[0] = units.time_s, units.call_s
         return cls(
-            *(family, features, weights, flops, np.arange(len(blocks)), none, none > 0),
-            *(device, stack, blocks[0].runtime, replace(step, precision=layers.style_of(blocks))),
-            edges=np.array(edges, np.int32).reshape(-1, 2).T,
-            layer_costs=amounts,
+            *(units.family, units.features, terms_s, units.flops, units.unit_of, host_s, host_s < 0),
+            *(device, stack, runtime, replace(step, precision=units.style)),
+            edges=np.array(units.edges, np.int32).reshape(-1, 2).T,
+            layer_costs=units.amounts,
         )
 
     @property
-    def is_design(self) -> bool:
-        return self.device.kind == "fpga"
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.runtime)
 
     @property
     def mode(self) -> str:
         return mode_of(self.step, len(self.kernel_of), self.device)
 
     def amounts(self, cost: str) -> NDArray[np.float64]:
-        if cost not in layers.COSTS:
-            raise ForerunError(f"An FPGA design has no {cost}. Choose among {', '.join(layers.COSTS)}.")
-        return self.layer_costs[:, layers.COSTS.index(cost)]
+        if cost not in (names := self.vocabulary).counted:
+            raise ForerunError(f"{names.subject} has no {cost}. Choose among {', '.join(names.counted)}.")
+        return self.layer_costs[:, names.counted.index(cost)]
 
     @classmethod
     def of(

@@ -24,8 +24,11 @@ from forerun.models.latency import Clock, unfamiliar_share
 from forerun.models.pooling import pooled
 from forerun.models.predictor import Cost, Estimate, Timing
 from forerun.models.problem import KERNEL, Problem
+from forerun.models.programs.estimate import program_estimate
 from forerun.models.uncertainty import beyond_range, standing_of
+from forerun.models.vocabulary import DISPATCHES, LAYERS
 
+_OWN_ESTIMATES = {LAYERS.subject: design_estimate, DISPATCHES.subject: program_estimate}
 _MOST_PEERS = 8
 _LEAST_CLOCK_SHARE, _ODD_CLOCK = 1 / 3, 1.15  # of those measured; a judged factor beyond them
 _SLOW_LINK_GB_S = 10  # PCIe with no peer-to-peer access
@@ -61,8 +64,10 @@ class SummedPredictor:
     def corrected(self, case: Case, device: Device) -> Corrected:
         """`device` is the case's, as this predictor knows it."""
         case.require_kernels()
-        if case.is_design != (self.card.kind == "fpga"):
-            raise ForerunError(f"{self.card.name} has learned nothing that applies to {device.name}. Choose another.")
+        if case.vocabulary is not self.card.vocabulary:
+            raise ForerunError(
+                f"{self.card.name} has learned nothing that applies here. Choose another."
+            )
         card, has_memory = self.card, not set(self.costs).isdisjoint(MEMORY_COSTS)
         problem = case.problem(device, reads_edges(card.family), has_memory, card.has_first_prior)
         return self.ensemble.corrected(problem, card.has_run(device, case.settings.runtime))
@@ -88,9 +93,9 @@ class SummedPredictor:
         return calibration if is_its_stack or stack not in self.card.stacks_measured_on(device) else None
 
     def estimate(self, case: Case) -> Estimate:
-        if case.is_design:
+        if own := _OWN_ESTIMATES.get(case.vocabulary.subject):
             corrected = self.corrected(case, self.card.as_trained(case.device))
-            return design_estimate(self.card, case, corrected, self.ensemble.encoding.exact)
+            return own(self.card, case, corrected, self.ensemble.encoding.exact)
         calibration, launches = self.calibration_for(case.device, case.stack), case.launches
         corrected = self.corrected(case, calibration.device if calibration else self.card.as_trained(case.device))
         costs, warnings, timing, energy = {}, [], None, Estimate()

@@ -1,15 +1,19 @@
-"""What a predictor's inputs are called. One predictor serves either kernels or an FPGA's layers."""
+"""What a predictor's inputs are called. One predictor serves kernels, an FPGA's layers or a program's dispatches."""
 
 from typing import NamedTuple
 
 from forerun.models import features, network
-from forerun.models.fpga import table
+from forerun.models.fpga import table as layers
+from forerun.models.programs import table as dispatches
+from forerun.workloads.settings import FPGA_RUNTIMES, IREE
 
 
 class Vocabulary(NamedTuple):
     kinds: tuple[str, ...]  # of devices
     families: tuple[str, ...]
     features: tuple[str, ...]
+    counted: tuple[str, ...] = ()  # the costs of which its own prior gives each unit an amount
+    subject: str = "A PyTorch step"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -22,8 +26,10 @@ class Vocabulary(NamedTuple):
 
 
 KERNELS = Vocabulary(("gpu", "cpu"), features.FAMILIES, network.FEATURES)
-LAYERS = Vocabulary(("fpga",), table.FAMILIES, table.FEATURES)
+LAYERS = Vocabulary(("fpga",), layers.FAMILIES, layers.FEATURES, layers.COSTS, "An FPGA design")
+DISPATCHES = Vocabulary(("cpu",), dispatches.FAMILIES, dispatches.FEATURES, dispatches.COSTS, "An MLIR program")
+_BY_RUNTIME = {**dict.fromkeys(FPGA_RUNTIMES, LAYERS), IREE: DISPATCHES}
 
 
-def vocabulary_of(kind: str) -> Vocabulary:
-    return LAYERS if kind in LAYERS.kinds else KERNELS
+def vocabulary_of(runtime: str) -> Vocabulary:
+    return _BY_RUNTIME.get(runtime, KERNELS)

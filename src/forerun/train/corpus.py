@@ -35,7 +35,7 @@ from forerun.workloads.graph import Step
 
 _KEPT = 3  # the most recently used; timm's takes about 0.6 GB
 _STORED_AS = {
-    **dict.fromkeys(("features", "roofline_s", "flops", "host_s"), np.float32),
+    **dict.fromkeys(("features", "roofline_s", "flops", "host_s", "tokens"), np.float32),
     "layer_costs": np.float64,
     **dict.fromkeys(("family", "kernel_of", "edges"), np.int32),
     "waits": np.bool_,
@@ -68,7 +68,7 @@ class Corpus:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return vocabulary_of(next(iter(self.devices.values())).kind)
+        return vocabulary_of(self.regimes[0][3])
 
     @property
     def is_kernel(self) -> NDArray[np.bool_]:

@@ -37,7 +37,12 @@ FLAGS = ("channels_last", "checkpointing", "reparameterize")
 MAX_COUNT = 2**24
 MAX_LISTED_REQUESTS = 4096
 ENGINES = ("sglang", "vllm", "trtllm")  # the default first
-_TOOLS = {"yosys": ("yosys",), **dict.fromkeys(("hls4ml", "vivado"), ("vivado", "vitis")), "serving": ENGINES, IREE: (IREE,)}
+_TOOLS = {
+    "yosys": ("yosys",),
+    **dict.fromkeys(("hls4ml", "vivado"), ("vivado", "vitis")),
+    "serving": ENGINES,
+    IREE: (IREE,),
+}
 _FOR_PROGRAMS = ("runtime", "target", "input", "batch", "stack")
 _LOWEST_CLOCK_MHZ = 100  # as in a device file
 _NOT_IN_GENERATION = ("input", "channels_last", "lora_rank", "reparameterize")

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from forerun._paths import home
-from forerun.collectors.fpga.tools import run_tool
 from forerun.collectors.timing import Method, Reading
+from forerun.collectors.tools import run_tool
 from forerun.data.ids import short_digest
 from forerun.data.importers.projects import DESIGN_FILE, costs_by_runtime
 from forerun.data.reports import reports_in

@@ -8,8 +8,8 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from forerun.collectors.fpga.tools import python_command, run_tool
 from forerun.collectors.timing import Method
+from forerun.collectors.tools import python_command, run_tool
 from forerun.data.ids import short_digest
 from forerun.devices import Device
 from forerun.errors import ForerunError

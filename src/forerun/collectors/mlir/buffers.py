@@ -24,7 +24,10 @@ def _wrapped(function: Any, name: str, number: int) -> str:
         ops.remove(op)
         _erase(op)
     makers = [op for op in ops if op.name in _BUFFERS]
-    given = [*(each for each in block.arguments if not str(each.type).startswith("tensor")), *(o.result for o in makers)]
+    given = [
+        *(each for each in block.arguments if not str(each.type).startswith("tensor")),
+        *(o.result for o in makers),
+    ]
     with ir.InsertionPoint.at_block_begin(block):
         index = ir.IndexType.get()
         zero = ir.Operation.create("arith.constant", [index], attributes={"value": ir.IntegerAttr.get(index, 0)}).result
@@ -71,5 +74,7 @@ def _bind(value: Any, block: Any, zero: Any) -> str:
     kind = value.type if is_buffer else ir.MemRefType.get([], value.type)
     binding = block.add_argument(ir.Type.parse("!stream.binding"), ir.Location.unknown())
     found = ir.Operation.create("stream.binding.subspan", [kind], [binding, zero]).result
-    value.replace_all_uses_with(found if is_buffer else ir.Operation.create("memref.load", [value.type], [found]).result)
+    value.replace_all_uses_with(
+        found if is_buffer else ir.Operation.create("memref.load", [value.type], [found]).result
+    )
     return str(ir.RankedTensorType.get(kind.shape, kind.element_type))

@@ -3,15 +3,14 @@
 import hashlib
 import json
 import re
-import subprocess
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from forerun._paths import home, write_atomically
-from forerun.collectors.timing import TooSlowError
+from forerun.collectors.timing import Method
+from forerun.collectors.tools import run_tool
 from forerun.errors import ForerunError
 from forerun.workloads.mlir.parsing import iree_version
 
@@ -33,46 +32,40 @@ class Compiled(NamedTuple):
     # For each distinct dispatch.
     instructions: list[int]
     spills: list[int]
-    compile_s: float
 
 
-def compiled(text: str, target: str, timeout_s: float) -> Compiled:
-    """A failure is kept too, and a time-out until a longer time is allowed."""
+def compiled(text: str, target: str, method: Method) -> Compiled:
     key = hashlib.sha256(json.dumps([text, target, FLAGS, iree_version()]).encode()).hexdigest()[:32]
-    path, found = home() / "cache" / "modules" / key, None
+    path = home() / "cache" / "modules" / key
     with suppress(OSError, ValueError, LookupError, TypeError):
         header, _, module = path.read_bytes().partition(b"\n")
-        kept = json.loads(header)
-        if kept["bytes"] == len(module) and kept.get("timeout_s", timeout_s) >= timeout_s:
-            found = kept
-    if found is None:
-        found, module = _compile(text, target, timeout_s)
-        with suppress(OSError):
-            write_atomically(path, json.dumps(found | {"bytes": len(module)}).encode() + b"\n" + module)
-    if "timeout_s" in found:
-        raise TooSlowError(f"IREE did not compile it in {found['timeout_s']:g} s. Make the program smaller.")
-    if "error" in found:
-        raise ForerunError(f"IREE cannot compile it: {found['error']}. `forerun predict` does not need it to.")
-    return Compiled(module, **found["counts"])
+        if (kept := json.loads(header))["bytes"] == len(module):
+            return Compiled(module, kept["counts"]["instructions"], kept["counts"]["spills"])
+    module, counts = _compile(text, target, method)
+    with suppress(OSError):
+        write_atomically(path, json.dumps({"counts": counts, "bytes": len(module)}).encode() + b"\n" + module)
+    return Compiled(module, **counts)
 
 
-def _compile(text: str, target: str, timeout_s: float) -> tuple[dict[str, object], bytes]:
+def compile_command(target: str, source: str, module: str) -> list[str]:
     from iree.compiler.tools.binaries import find_tool
 
-    with tempfile.TemporaryDirectory() as folder:
-        source, module = Path(folder) / "program.mlir", Path(folder) / "program.vmfb"
-        source.write_text(text, encoding="utf-8")
-        command = [find_tool("iree-compile"), *FLAGS, f"--iree-llvmcpu-target-cpu={target}", source.name, "-o", module]
-        start_s = time.perf_counter()
+    return [find_tool("iree-compile"), *FLAGS, f"--iree-llvmcpu-target-cpu={target}", source, "-o", module]
+
+
+def _compile(text: str, target: str, method: Method) -> tuple[bytes, dict[str, list[int]]]:
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("program.mlir").write_text(text, encoding="utf-8")
+        log = folder / "iree.log"
         try:
-            ended = subprocess.run(command, cwd=folder, capture_output=True, timeout=timeout_s, check=False)
-        except subprocess.TimeoutExpired:
-            return {"timeout_s": timeout_s}, b""
-        said = ended.stderr.decode(errors="replace")
-        if ended.returncode:
-            error = re.search(r"error: (.*)", said)
-            return {"error": error[1][:300] if error else f"it ended with status {ended.returncode}"}, b""
-        return {"counts": counts_in(said) | {"compile_s": round(time.perf_counter() - start_s, 2)}}, module.read_bytes()
+            run_tool("IREE", compile_command(target, "program.mlir", "program.vmfb"), folder, method)
+        except ForerunError:
+            if error := re.search(r"error: (.{1,300})", log.read_text(errors="replace")):
+                raise ForerunError(
+                    f"IREE cannot compile it: {error[1]}. `forerun predict` does not need it to."
+                ) from None
+            raise
+        return (folder / "program.vmfb").read_bytes(), counts_in(log.read_text(errors="replace"))
 
 
 def counts_in(remarks: str) -> dict[str, list[int]]:

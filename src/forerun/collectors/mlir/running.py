@@ -34,20 +34,27 @@ def compile_source(source: MlirSource, settings: Settings, method: Method) -> tu
     with source.opened(settings, with_weights=True) as program:
         text = as_dispatches(program.module, program.entries) if program.has_buffers else program.static_text()
     target = HOST if settings.target in (None, HOST, host_target()) else str(settings.target)
-    return compiled(text, target, method.tool_cpu_s), program.entries
+    return compiled(text, target, method), program.entries
 
 
 def read(source: MlirSource, settings: Settings, method: Method) -> Reading:
     built, entries = compile_source(source, settings, method)
     counts = {"instructions": sum(built.instructions), "spills": sum(built.spills)}
-    details = {"compile_s": built.compile_s, "dispatch_instructions": built.instructions, "dispatch_spills": built.spills}
+    details: dict[str, Any] = {"dispatch_instructions": built.instructions, "dispatch_spills": built.spills}
     target = settings.target or HOST
     if target != HOST and TARGETS[target].level > TARGETS[host_target()].level:
         warning = f"This processor cannot run code for {target}, so it was compiled and not timed."
-        return Reading("LLVM's counts", (), {**counts}, details | {"method": "Compiled", "stack": settings.stack}, [warning])
+        return Reading(
+            "LLVM's counts", (), {**counts}, details | {"method": "Compiled", "stack": settings.stack}, [warning]
+        )
     step, load = _step(built.module, entries), host.ForeignLoad()
     samples_ms, calls = timing.wall_samples_ms(step, method, _flusher() if method.cache == "cold" else None)
-    details |= {"threads": 1, "calls_per_sample": calls, "cache": method.cache, "noise": round(timing.noise(samples_ms), 4)}
+    details |= {
+        "threads": 1,
+        "calls_per_sample": calls,
+        "cache": method.cache,
+        "noise": round(timing.noise(samples_ms), 4),
+    }
     return Reading(
         "wall time of a call on IREE's local-sync driver; median of the samples",
         [float(f"{sample:.4g}") for sample in samples_ms],
@@ -108,4 +115,6 @@ def _filled(shape: tuple[int, ...], element: str) -> NDArray[Any]:
     if "f" not in element:
         return np.ones(shape, _ELEMENTS[element][1])
     numbers = np.random.default_rng(0).uniform(0.05, 1, min(_DISTINCT_NUMBERS, math.prod(shape))).astype(np.float32)
-    return np.resize((numbers.view(np.uint32) >> 16 if element == "bf16" else numbers).astype(_ELEMENTS[element][1]), shape)
+    return np.resize(
+        (numbers.view(np.uint32) >> 16 if element == "bf16" else numbers).astype(_ELEMENTS[element][1]), shape
+    )

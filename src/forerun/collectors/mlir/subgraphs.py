@@ -55,7 +55,9 @@ def _steps_of(call: Call, is_first: bool) -> tuple[_Shape, str, _Shape] | None:
         name = _step(f"conv{suffix}", after[channel]) if family == "conv" else f"depthwise{suffix}"
         steps = _step(name, *window) + f"+bias.{channel}" * (len(call.inputs) > 2)
     elif family in ("matmul", "bmm"):
-        steps = _step("matmul" if call.inputs[-1].strides[-1] == 1 else "matmul_t", after[-1]) + "+bias" * (kind == "addmm")
+        steps = _step("matmul" if call.inputs[-1].strides[-1] == 1 else "matmul_t", after[-1]) + "+bias" * (
+            kind == "addmm"
+        )
     elif family == "batch_norm":
         steps = _step("batch_norm", channel)
     elif kind.startswith(("max_pool2d", "avg_pool2d")):

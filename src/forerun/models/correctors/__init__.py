@@ -9,13 +9,14 @@ from forerun.errors import ForerunError
 from forerun.models.ensemble import LogFactors
 
 PLUGIN_GROUP = "forerun.families"
-# Imported on first use, since two of them need torch.
+# Imported on first use, since three of them need torch.
 _BUILT_IN = {
     "mlp": "mlp:log_factors",
     "trees": "boosted:log_factors",
     "forest": "forest:log_factors",
     "gnn": "gnn:log_factors",
     "transformer": "transformer:log_factors",
+    "tokens": "tokens:log_factors",
     "flops": "baselines:by_flops",
     "roofline": "baselines:by_roofline",
     "lut": "baselines:by_table",
@@ -32,7 +33,8 @@ def log_factors_of(family: str) -> LogFactors | None:
 
 
 def reads_edges(family: str) -> bool:
-    return family == "gnn" or family not in _BUILT_IN
+    """Or a program's tokens, which are worked out with them."""
+    return family in ("gnn", "tokens") or family not in _BUILT_IN
 
 
 def sees_kernels_alone(family: str) -> bool:

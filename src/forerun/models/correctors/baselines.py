@@ -31,7 +31,7 @@ def regime_keys(problem: Problem) -> NDArray[np.uint64]:
 
 def kernel_keys(problem: Problem) -> NDArray[np.uint64]:
     """Equal for one operator with the same shapes, in one regime."""
-    steps = 1 if problem.is_design else 256  # no two layers have the same weights
+    steps = 1 if problem.vocabulary.counted else 256  # no two layers, and few dispatches, are quite the same
     rounded = np.round(problem.features[:, : len(SHAPE_FEATURES)] * steps).astype(np.int64)
     keys = np.column_stack([problem.family, rounded]).astype(np.uint64) @ _MULTIPLIERS[: rounded.shape[1] + 1]
     return np.asarray(keys ^ regime_keys(problem)[0])

@@ -47,13 +47,19 @@ def _skeleton(kind: Callable[..., Network], *sizes: int) -> Network:
 
 def log_factors_by(kind: Callable[..., Network], weights: Weights, inputs: Inputs) -> NDArray[Any]:
     outputs, width = weights["head.weight"].shape
+    features = torch.tensor(inputs.features, device="cpu")
+    return called_with(
+        lambda layers: _skeleton(kind, features.shape[1], width, layers, outputs), weights, features, [inputs]
+    )
+
+
+def called_with(skeleton: Callable[[int], nn.Module], weights: Weights, *arguments: Any) -> NDArray[Any]:
+    """`skeleton` gives the network, with no weights, for a count of layers."""
     layers = len({name.split(".")[1] for name in weights if name.startswith("layers.")})
     tensors = {name: torch.tensor(array, device="cpu") for name, array in weights.items()}
     try:
-        network = _skeleton(kind, inputs.features.shape[1], width, layers, outputs)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            arguments = (torch.tensor(inputs.features, device="cpu"), [inputs])
-            found: NDArray[Any] = torch.func.functional_call(network, tensors, arguments, strict=True).numpy()
+            found: NDArray[Any] = torch.func.functional_call(skeleton(layers), tensors, arguments, strict=True).numpy()
     except (RuntimeError, AssertionError) as error:
         raise ValueError("the weights do not fit the network") from error
     return found

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.devices.device import ARCHITECTURES
 from forerun.models.fpga import hls4ml, yosys
+from forerun.models.units import Units
 from forerun.workloads.circuit.network import PRODUCTS, TABLES
 from forerun.workloads.circuit.summary import Summary
 
@@ -24,16 +23,11 @@ FEATURES = (
     *("density", "digits", "span", "distinct", "hard", "biases", "column", "sharing", "in_dsps"),
     *(f"lut_{piece}" for piece in _PIECES),
 )
+_LEAST_WEIGHT = 1e-3
 _BITS_PER_UNIT = 4  # so that a feature moves by about 1 where the cost doubles, as the logarithms do
 
 
-class LayerTable(NamedTuple):
-    family: NDArray[np.intp]
-    features: NDArray[np.float32]
-    amounts: NDArray[np.float64]  # columns as in COSTS
-
-
-def tabulate(blocks: Sequence[Summary], architecture: str) -> LayerTable:
+def tabulate(blocks: Sequence[Summary], architecture: str) -> Units:
     runtime = blocks[0].runtime
     amounts = (yosys if runtime == "yosys" else hls4ml).amounts_of(blocks, architecture)
     features = [
@@ -43,16 +37,16 @@ def tabulate(blocks: Sequence[Summary], architecture: str) -> LayerTable:
     by_cost = np.array([[own[cost] for cost in COSTS] for own in amounts], np.float64)
     if runtime == "vivado":  # which counts tiles of two blocks
         by_cost[:, COSTS.index("bram")] /= 2
-    return LayerTable(
-        np.array([FAMILIES.index(_family(block)) for block in blocks], np.intp),
-        np.array([[own.get(name, 0) for name in FEATURES] for own in features], np.float32),
-        by_cost,
+    return Units(
+        family=np.array([FAMILIES.index(_family(block)) for block in blocks], np.intp),
+        features=np.array([[own.get(name, 0) for name in FEATURES] for own in features], np.float32),
+        amounts=by_cost,
+        time_s=(by_cost / by_cost.sum(0).clip(1e-9)).mean(1) + _LEAST_WEIGHT,
+        flops=np.array([block.flops for block in blocks], np.float64),
+        unit_of=np.arange(len(blocks)),
+        edges=[(source, at) for at, block in enumerate(blocks) for source in block.sources if source >= 0],
+        style="folded" if any(_family(block) == "folded" for block in blocks) else "unrolled",
     )
-
-
-def style_of(blocks: Sequence[Summary]) -> str:
-    """The two have errors of their own, so it stands in a regime where a GPU's precision does."""
-    return "folded" if any(_family(block) == "folded" for block in blocks) else "unrolled"
 
 
 def _family(block: Summary) -> str:

@@ -99,7 +99,8 @@ def code_of(dispatch: Dispatch, tiling: Tiling, isa: Isa) -> Code:
     pressure = max(live + formula.constants, vectors + after.constants) / isa.registers
     inner = (body + tail) * copies_of_body
     spills = _LEAST_SPILLS + 0.1 * inner * min(1, max(0.05, pressure - 0.75))
-    instructions = 15 + 12 * len(dispatch.bounds) + inner + formula.constants + after.constants
+    spills += 2 * max(0, len(dispatch.bounds) - 4)  # each loop keeps a counter and pointers
+    instructions = 12 + 8 * len(dispatch.bounds) + inner + formula.constants + after.constants
     return Code(instructions, spills, work_cycles, memory_cycles, body, tail, pressure)
 
 
@@ -122,8 +123,8 @@ def _vector(dispatch: Dispatch, tiling: Tiling, isa: Isa, formula: _Formula) -> 
         body = sums * each + loads + 2 * high * across * move
         return body, max(body / 2.5, deep * 4 / (1 + (lanes == 16))), (high + deep) * across + 2
     if depth.tile > 1:  # each row's lanes are added up in order, after a transposition
-        reductions = 2 if dispatch.kind == "softmax" else 1
-        body = columns.tile * (formula.instructions + len(inputs) * move) + reductions * lanes * (1 + columns.tile / 2)
+        sums, sweeps = (2, 4) if dispatch.kind == "softmax" else (1, len(inputs))
+        body = columns.tile * (formula.instructions + sweeps * move) + sums * move * lanes * (1 + columns.tile / 2)
         return body, max(body / 2.5, columns.tile * formula.cycles, lanes * _ADD_LATENCY / 2), columns.tile + lanes / 2
     if rows.tile > 1:  # a transposition
         body = lanes * (2 * move + math.log2(lanes))
@@ -141,4 +142,4 @@ def _scalar(dispatch: Dispatch, tiling: Tiling, isa: Isa, formula: _Formula) -> 
         unrolled *= bound
     waits = not dispatch.strides_of(-1)[-1]
     cycles = max(formula.cycles + len(dispatch.widths) / 3, _ADD_LATENCY * waits, 1)
-    return each * (unrolled if unrolled > 1 or not isa.is_zen else 4), cycles, len(dispatch.widths)
+    return each * unrolled, cycles, len(dispatch.widths)

@@ -29,7 +29,9 @@ _MEASURED_TYPES = ("fp32", "fp16", "bf16", "i32", "i8")
 
 def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[str, ...]) -> Estimate:
     """No cost of a program is `exact`, but one with no code of its own has no instructions."""
-    learned = (LATENCY,) * (LATENCY in card.fitted["outputs"]) + tuple(name for name in COSTS if name in corrected.others)
+    learned = (LATENCY,) * (LATENCY in card.fitted["outputs"]) + tuple(
+        name for name in COSTS if name in corrected.others
+    )
     costs, reasons = dict[str, Cost](), dict[str, list[str]]()
     for name in learned:
         costs[name], own = _cost(card.about(name), name, case, corrected)
@@ -40,7 +42,7 @@ def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[
         if why
     ]
     how = (
-        f"IREE ({case.stack}) with its default flags, compiled for {case.settings.target}. The call runs on one thread, "
+        f"IREE ({case.stack}) with its default flags, compiled for {case.target}. The call runs on one thread, "
         "warmed up. Instructions and spills are counted in the code, however often they run."
     )
     return Estimate(costs, (how,), tuple(warnings), _timing(case, corrected) if LATENCY in costs else None)
@@ -51,10 +53,11 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
     parts = corrected.times.total_s * problem.counts if is_time else corrected.parts[name]
     if not parts.any():
         return Cost(0, 0, 0, "analytical"), ()
-    shares, target, dtype = parts / parts.sum(), str(case.settings.target), case.graph.step.precision
+    shares, target, dtype = parts / parts.sum(), case.target, case.graph.step.precision
     nearest = min(card.regimes, key=lambda regime: (regime.precision != problem.step.precision, -regime.errors.high))
     gaps = {
-        f"{problem.device.name} is not in the training data": _OTHER_PROCESSOR * (is_time and not card.has_seen(problem.device)),
+        f"{problem.device.name} is not in the training data": _OTHER_PROCESSOR
+        * (is_time and not card.has_seen(problem.device)),
         f"{target} is taken for {stand_in_for(target)}": _OTHER_TUNING * (stand_in_for(target) != target),
         f"the measurements are of {nearest.stack}": _OTHER_VERSION * (nearest.stack != problem.stack),
         "no program of this kind was measured": _OTHER_STYLE * (nearest.precision != problem.step.precision),
@@ -66,7 +69,9 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
     reasons = [reason for reason, gap in gaps.items() if gap]
     reasons += ["some dispatches are unlike any that were measured"] * (unfamiliar_share > _NOTABLE_SHARE)
     gap = math.hypot(*gaps.values(), _UNFAMILIAR_DISPATCH * unfamiliar_share)
-    spread = Spread(nearest.errors.low, nearest.errors.high, ()).joined(Spread(math.exp(-gap), math.exp(gap), (*reasons,)))
+    spread = Spread(nearest.errors.low, nearest.errors.high, ()).joined(
+        Spread(math.exp(-gap), math.exp(gap), (*reasons,))
+    )
     spread = spread.joined(beyond_range(card, {key: problem.sizes[key] for key in ("launches", *["flops"] * is_time)}))
     unknown_share = float(shares @ (problem.family == FAMILIES.index("unknown")))
     factors = (1, spread.low, max(spread.high, _UNKNOWN_WORK_FACTOR * unknown_share))
@@ -82,7 +87,9 @@ def _timing(case: Case, corrected: Corrected) -> Timing:
     call_s = float(problem.host_s.sum())
     total_s = call_s + float(launch_s.sum())
     parts = [(each.place, each.operator, seconds) for each, seconds in zip(launches, launch_s.tolist(), strict=True)]
-    layers = [LayerCost(*named, 1e3 * seconds, seconds / total_s) for *named, seconds in (*parts, ("(the call)", "", call_s))]  # type: ignore[call-arg, arg-type]
+    layers = [
+        LayerCost(*named, 1e3 * seconds, seconds / total_s) for *named, seconds in (*parts, ("(the call)", "", call_s))
+    ]  # type: ignore[call-arg, arg-type]
     memory_s = float(launch_s @ problem.features[problem.kernel_of, FEATURES.index("memory_share")]) / 2
     shares = {"compute": 1 - (memory_s + call_s) / total_s, "memory": memory_s / total_s, "launches": call_s / total_s}
     return Timing(shares, tuple(sorted(layers, key=lambda layer: -layer.latency_ms)), times_s)

@@ -35,8 +35,8 @@ _SPILLING = 10
 
 def tabulate(graph: Graph, device: Device, target: str) -> Units:
     isa, launches = TARGETS[target], launches_of(graph)
-    # Loops as written are all in one function, so equal ones do not share their code.
-    keys = [(each.dispatch, at * (each.dispatch.kind == "loops")) for at, each in enumerate(launches)]
+    # Loops as written are all in one function, and copies differ in their offsets, so neither share code.
+    keys = [(each.dispatch, at * (each.dispatch.kind in ("loops", "copy"))) for at, each in enumerate(launches)]
     places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     unit_of = np.array([places[key] for key in keys], np.intp)
     repeats = np.bincount(unit_of, [float(each.repeats) for each in launches]) / np.bincount(unit_of)
@@ -101,8 +101,13 @@ def _features(dispatch: Dispatch, tiling: Tiling, code: Code, isa: Isa) -> dict[
     reduced = [bound for bound, stride in zip(bounds, written, strict=True) if not stride]
     ops = zip(OP_CLASSES[3:], dispatch.ops[3:], dispatch.tail_ops[3:], strict=True)
     return {
-        **{"sse2": isa.level == 1, "sse": isa.level < 3, "avx512": isa.level == 4, "zen": isa.is_zen},
-        **{dispatch.dtype: 1, "integer": "f" not in dispatch.dtype, "narrow": min(dispatch.widths) == 1},
+        "sse2": isa.level == 1,
+        "sse": isa.level < 3,
+        "avx512": isa.level == 4,
+        "zen": isa.is_zen,
+        dispatch.dtype: 1,
+        "integer": "f" not in dispatch.dtype,
+        "narrow": min(dispatch.widths) == 1,
         **{
             f"{name}_{what}": value
             for name, axis in zip(_AXES, tiling[:3], strict=True)

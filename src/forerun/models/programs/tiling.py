@@ -78,7 +78,9 @@ def tiling_of(dispatch: Dispatch, isa: Isa) -> Tiling:
             is_of_rows = depth.loop is not None and min(dispatch.strides_of(0)[depth.loop], 2) == 1
             chunk = divisor(columns.size, min(32, _floor_power(columns.size / 8)))
             tile = min(min(8, lanes) if is_of_rows else lanes, _floor_power(2 * chunk - 1))
-            return Tiling(Axis(), columns._replace(tile=tile, chunk=chunk), depth._replace(tile=lanes if is_of_rows else 1))
+            return Tiling(
+                Axis(), columns._replace(tile=tile, chunk=chunk), depth._replace(tile=lanes if is_of_rows else 1)
+            )
         case "loops":
             return Tiling(Axis(), axes[-1], Axis(), is_scalar=True)
     if len(dispatch.widths) == 2 and not any(dispatch.ops) and dispatch.strides_of(0)[-1] > 1:
@@ -111,13 +113,18 @@ def _windowed(dispatch: Dispatch, isa: Isa, axes: list[Axis], plain: Tiling) -> 
     if not dispatch.is_named:
         return plain._replace(is_scalar=True)
     lanes, written, (rows, columns, depth) = isa.vector_bytes // 4, dispatch.strides_of(-1), plain[:3]
-    parallel, reduced = ([axis for axis in axes if bool(written[axis.loop or 0]) == is_kept] for is_kept in (True, False))
+    parallel, reduced = (
+        [axis for axis in axes if bool(written[axis.loop or 0]) == is_kept] for is_kept in (True, False)
+    )
     mixes_channels = len(reduced) > 2
     if dispatch.is_channels_first:
         rows, depth = (Axis(), *parallel[:-2])[-1], reduced[0] if mixes_channels else depth
         most = (4 if mixes_channels else lanes // 2, min(8, lanes) if mixes_channels else 8)
     else:
-        most = (max(2, lanes // 2 if mixes_channels or lanes > 8 else 2), lanes if lanes > 8 or not mixes_channels else lanes // 2)
+        most = (
+            max(2, lanes // 2 if mixes_channels or lanes > 8 else 2),
+            lanes if lanes > 8 or not mixes_channels else lanes // 2,
+        )
     return Tiling(
         rows._replace(tile=divisor(rows.size, most[0])),
         columns._replace(tile=divisor(columns.size, most[1])),

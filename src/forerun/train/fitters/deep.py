@@ -1,15 +1,18 @@
-"""Fits the `gnn` and `transformer` families."""
+"""Fits the `gnn`, `transformer` and `tokens` families."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from forerun.errors import ForerunError
 from forerun.models.correctors.deep import Network
 from forerun.train.checkpoint import Arrays
 from forerun.train.fitters.descent import Output, descend, torch_device
 from forerun.train.options import DeepOptions
 from forerun.train.task import Sample, Task, without_some_terms
+
+_ROWS_FOR_START = 200
 
 
 def fit_gnn(task: Task) -> Arrays:
@@ -22,6 +25,27 @@ def fit_transformer(task: Task) -> Arrays:
     from forerun.models.correctors.transformer import SequenceNetwork
 
     return _fit(SequenceNetwork, task)
+
+
+def fit_tokens(task: Task) -> Arrays:
+    from forerun.models.correctors.tokens import TokenNetwork
+
+    if not len(task.training[0].inputs.problem.tokens):
+        raise ForerunError(
+            "The tokens family reads the text of MLIR programs, and these rows are none. Choose another."
+        )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(task.seed)
+        network = TokenNetwork(task.options.width, task.options.layers, len(task.outputs))
+    usual = np.nanmedian(np.log([sample.measured for sample in task.training.some(_ROWS_FOR_START)]), axis=0)
+    network.head.bias.data[: len(usual)] = torch.as_tensor(np.nan_to_num(usual))
+    network.to(torch_device())
+
+    def forward(batch: Sequence[Sample], _: np.random.Generator | None) -> Output:
+        logs = network([sample.inputs for sample in batch])
+        return Output(logs.exp(), 0 * logs[:, 0], [np.arange(len(sample.inputs.prior_s)) for sample in batch])
+
+    return descend(task, dict(network.named_parameters()), forward)
 
 
 def _fit(kind: type[Network], task: Task) -> Arrays:

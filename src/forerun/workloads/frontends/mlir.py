@@ -17,7 +17,12 @@ from forerun.workloads.mlir.writing import write
 from forerun.workloads.settings import IREE, Settings, Target
 
 MAX_BYTES = 256 * 2**20
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
 _BYTECODE = b"ML\xefR"
 
 
@@ -43,7 +48,9 @@ def file_source(spec: str, path: Path, entry: str, examples: Any) -> MlirSource:
         if path.exists() and not path.is_file():
             raise ForerunError(f"{path} is not a file. Give one .mlir file.")
         if path.stat().st_size > MAX_BYTES:
-            raise ForerunError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Print it with its constants elided.")
+            raise ForerunError(
+                f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Print it with its constants elided."
+            )
         source = MlirSource(spec, _decoded(path.read_bytes(), path))
     except OSError as error:
         raise ForerunError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -9,6 +9,7 @@ from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.circuit.summary import runtime_of
 from forerun.workloads.frontends.source import Source
 from forerun.workloads.graph import Graph
+from forerun.workloads.mlir.dispatches import TEXT
 from forerun.workloads.settings import NAMES, Settings, Target
 
 
@@ -16,6 +17,8 @@ class SavedGraphSource(Source):
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._graph = Graph.load(path)
+        if self._graph.ops and self._graph.ops[0].kind == TEXT:
+            raise ForerunError(f"{path} is the graph of an MLIR program. Ask about the program itself.")
         self.is_served = bool(self._graph.generation and self._graph.generation.stages)
 
     def choices(self) -> Choices:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.errors import ForerunError
 from forerun.workloads.circuit.choices import Choices
 from forerun.workloads.graph import Graph
-from forerun.workloads.settings import InputSpec, Settings, Target
+from forerun.workloads.settings import IREE, InputSpec, Settings, Target
 
 if TYPE_CHECKING:
     from forerun.workloads.circuit.design import Design
@@ -34,6 +34,14 @@ class Source(ABC):
 
     @abstractmethod
     def capture(self, settings: Settings, target: Target) -> Graph: ...
+
+    def on_own_runtime(self, settings: Settings) -> Settings:
+        """An MLIR program implies IREE, which runs nothing else."""
+        if self.runtime and settings.runtime not in ("eager", self.runtime):
+            raise ForerunError(f"{self.name} runs only with --runtime {self.runtime}. Leave out --runtime.")
+        if settings.runtime == IREE != self.runtime:
+            raise ForerunError(f"--runtime iree takes an .mlir file, and {self.name} is none. Export the model first.")
+        return replace(settings, runtime=self.runtime) if self.runtime else settings
 
     def choices(self) -> Choices:
         """What the model's file says about building it on an FPGA."""

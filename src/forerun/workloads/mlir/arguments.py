@@ -53,7 +53,9 @@ def _fitted(argument: Any, sizes: list[str], spec: InputSpec, batch: int | None)
     return shape
 
 
-def _specialise(program: "Program", functions: list[Any], shapes: list[tuple[Any, tuple[int, ...]]], origin: str) -> None:
+def _specialise(
+    program: "Program", functions: list[Any], shapes: list[tuple[Any, tuple[int, ...]]], origin: str
+) -> None:
     ir, module = bindings(), program.module
     with module.context, ir.Location.unknown():
         for argument, shape in shapes:
@@ -81,8 +83,12 @@ def _fix(argument: Any, shape: tuple[int, ...]) -> None:
     at_start = ir.InsertionPoint.at_block_begin(argument.owner)
     if str(old) == "index":
         number = {"value": ir.IntegerAttr.get(old, shape[0])}
-        argument.replace_all_uses_with(ir.Operation.create("arith.constant", [old], attributes=number, ip=at_start).result)
+        argument.replace_all_uses_with(
+            ir.Operation.create("arith.constant", [old], attributes=number, ip=at_start).result
+        )
         return
-    argument.set_type(ir.Type.parse(re.sub(r"<(?:[\d?*]+x)*", f"<{''.join(f'{n}x' for n in shape)}", str(old), count=1)))
+    argument.set_type(
+        ir.Type.parse(re.sub(r"<(?:[\d?*]+x)*", f"<{''.join(f'{n}x' for n in shape)}", str(old), count=1))
+    )
     cast = ir.Operation.create(f"{str(old)[:6]}.cast", [old], [argument], ip=at_start)
     argument.replace_all_uses_except(cast.result, cast)

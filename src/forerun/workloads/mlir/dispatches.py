@@ -19,7 +19,11 @@ KINDS = (
 TEXT = "text"  # the kind of the first operator, which holds the start of the program for families that read it
 _TEXT_KEPT = 20_000
 _DTYPES = {
-    **{"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64", "i1": "bool"},
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+    "i1": "bool",
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
 _PRECISIONS = {"f16": "fp16", "f32": "fp32", "f64": "fp64"}
@@ -70,7 +74,12 @@ def launches_of(graph: Graph) -> tuple[Launch, ...]:
         found = [(op, dict(op.attrs)) for op in graph.ops[1:]]
         if graph.ops[0].kind == TEXT and all(op.kind in KINDS for op, _ in found):
             return tuple(
-                Launch(Dispatch(op.kind, *map(attrs.__getitem__, Dispatch._fields[1:])), attrs["repeats"], attrs["operator"], op.module)
+                Launch(
+                    Dispatch(op.kind, *map(attrs.__getitem__, Dispatch._fields[1:])),
+                    attrs["repeats"],
+                    attrs["operator"],
+                    op.module,
+                )
                 for op, attrs in found
             )
     except LookupError:
@@ -82,6 +91,10 @@ def text_of(graph: Graph) -> str:
     return str(dict(graph.ops[0].attrs)[TEXT])
 
 
+def unknown_operators(graph: Graph) -> tuple[str, ...]:
+    return tuple(dict(graph.ops[0].attrs)["unknown"])
+
+
 def graph_of(program: Program, origin: str) -> Graph:
     reader, functions = Reader(origin), program.functions
     for name in program.entries:
@@ -90,16 +103,31 @@ def graph_of(program: Program, origin: str) -> Graph:
     if not (nests := fused(reader.nests, has_inputs)):
         raise ForerunError(f"{origin} does no work on tensors or memrefs. Check that its function returns a result.")
     numbers: dict[Buffer, int] = {}
-    ops, by_type = [Op(TEXT, (), (), ((TEXT, program.text[:_TEXT_KEPT]),))], Counter[str]()
+    ops, by_type = (
+        [Op(TEXT, (), (), ((TEXT, program.text[:_TEXT_KEPT]), ("unknown", tuple(reader.unknown))))],
+        Counter[str](),
+    )
     for nest in nests:
         dispatch, last = _dispatch(nest), nest.tail or nest
         read = dict.fromkeys(each.buffer for each in (*nest.reads, *last.reads) if each.buffer is not nest.write.buffer)
-        inputs, outputs = (tuple(numbers.setdefault(b, len(numbers)) for b in each) for each in (read, [last.write.buffer]))
-        attrs = (*zip(Dispatch._fields[1:], dispatch[1:], strict=True), ("repeats", nest.repeats), ("operator", nest.operator))
+        inputs, outputs = (
+            tuple(numbers.setdefault(b, len(numbers)) for b in each) for each in (read, [last.write.buffer])
+        )
+        attrs = (
+            *zip(Dispatch._fields[1:], dispatch[1:], strict=True),
+            ("repeats", nest.repeats),
+            ("operator", nest.operator),
+        )
         ops.append(Op(dispatch.kind, inputs, outputs, attrs, nest.place))
         by_type[dispatch.dtype] += nest.trips
     tensors = tuple(
-        Tensor((b.elements,), (1,), _DTYPES.get(b.dtype, "int8"), number, b.role if b.role in ("input", "parameter") else "activation")
+        Tensor(
+            (b.elements,),
+            (1,),
+            _DTYPES.get(b.dtype, "int8"),
+            number,
+            b.role if b.role in ("input", "parameter") else "activation",
+        )
         for b, number in numbers.items()
     )
     dtype, weights = by_type.most_common(1)[0][0], sum(each.elements for each in reader.parameters)
@@ -138,9 +166,12 @@ def _dispatch(nest: Nest) -> Dispatch:
         tail_trips=tail.trips if tail else 0,
         tail_operands=len(extra),
         tail_bytes=sum(_footprint(each, last.bounds) for each in extra),
-        tail_is_strided=bool(tail and last.bounds) and any(each.strides[inner] > 1 for each in (*last.reads, last.write)),
+        tail_is_strided=bool(tail and last.bounds)
+        and any(each.strides[inner] > 1 for each in (*last.reads, last.write)),
         accumulates=nest.accumulates,
-        is_named=nest.kind in ("convolution", "pooling") and nest.operator.endswith(_STRATEGIES) and not nest.is_generalised,
+        is_named=nest.kind in ("convolution", "pooling")
+        and nest.operator.endswith(_STRATEGIES)
+        and not nest.is_generalised,
         is_channels_first="_nc" in nest.operator,
         written_bytes=written_bytes,
     )

@@ -119,7 +119,10 @@ class _Chain:
             *[("transpose", *order)] * 6 * (order != sorted(order)),
             ("reshape", *filter(None, [dim and math.prod(shape[:dim])]), math.prod(shape[dim:])),
             ("pad", *(draw.choice((1, 2, 3)) * (at == dim or draw.random() < 0.5) for at in range(len(shape)))),
-            ("slice", *(max(1, size // 2) if at == dim or draw.random() < 0.4 else size for at, size in enumerate(shape))),
+            (
+                "slice",
+                *(max(1, size // 2) if at == dim or draw.random() < 0.4 else size for at, size in enumerate(shape)),
+            ),
             ("concat", dim, draw.choice((shape[dim], self.size(1, 2 * shape[dim])))),
             ("gather", self.size(4, 1024)),
             ("stencil",),

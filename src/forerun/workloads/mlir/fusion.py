@@ -21,7 +21,7 @@ def fused(nests: list[Nest], folds_constants: bool) -> list[Nest]:
             nest.tail = tail
             gone.add(tail)
         elif nest not in gone and (copy := _padding_of(nest)):
-            nest.write = copy.write
+            nest.write = copy.write if nest.kind == "elementwise" else nest.write
             gone.add(copy)
     return [nest for nest in nests if nest not in gone]
 
@@ -47,17 +47,22 @@ def _joins(writer: Nest, reader: Nest) -> bool:
     if reader.kind not in _TAKE_HEADS or any(each.part for each in reads):
         return False
     widens = writer.ops.keys() == {"cast"} and all(each.buffer.width < buffer.width for each in writer.reads)
+    if "matmul" in reader.operator and reader.bounds[0] == 1 and not writer.ops:
+        return False  # dropping its loops of one trip puts a reshape in between
     if widens or not writer.ops:  # each reader gets a copy of its own
         return reader.repeats == writer.repeats
     if len(buffer.readers) > 1 or reader.kind not in ("elementwise", "reduction") or reader.repeats != writer.repeats:
         return False
-    return reader.kind == "elementwise" or reader.trips == writer.trips
+    has_become_product = len(reader.reads) == 2 and reader.ops in ({"add": 1, "mul": 1}, {"add": 1, "int_mul": 1})
+    return reader.kind == "elementwise" or (reader.trips == writer.trips and not has_become_product)
 
 
 def _join(writer: Nest, reader: Nest) -> None:
     buffer = writer.write.buffer
     own = dict.fromkeys(each for each in reader.reads if each.buffer is buffer)
-    moved = [each._replace(strides=_composed(each.strides, writer, read.strides)) for read in own for each in writer.reads]
+    moved = [
+        each._replace(strides=_composed(each.strides, writer, read.strides)) for read in own for each in writer.reads
+    ]
     reader.reads = list(dict.fromkeys([*moved, *(each for each in reader.reads if each not in own)]))
     reader.ops = reader.ops + Counter({kind: count * len(own) for kind, count in writer.ops.items()})
     if reader.kind == "elementwise" and writer.ops.total() * 2 >= reader.ops.total() and writer.ops:
@@ -87,7 +92,7 @@ def _as_softmax(total: Nest) -> list[Nest]:
     if not raised or raised.ops["exp"] != 1 or len(raised.reads) < 2 or others != [total] or last.kind != "elementwise":
         return []
     writers = (each.buffer.writer for each in raised.reads)
-    largest = next((each for each in writers if each and each.kind == "reduction" and each.ops == {"extreme": 1}), None)
+    largest = next((each for each in writers if each and each.starts_lowest and each.ops == {"extreme": 1}), None)
     if not largest or set(raised.write.buffer.readers) != {total, last} or raised.write.buffer.is_result:
         return []
     total.kind, total.operator, total.ops = "softmax", "softmax", Counter()
@@ -106,7 +111,12 @@ def _tail_for(root: Nest, gone: set[Nest]) -> Nest | None:
     if reader.kind != "elementwise" or reader in gone or reader.repeats != root.repeats:
         return None
     read = next((each for each in reader.reads if each.buffer is buffer), None)
-    if not read or read.part or reader.trips not in (buffer.elements, root.trips * (root.kind == "reduction")):
+    if (
+        not read
+        or read.part
+        or reader.trips == 1
+        or reader.trips not in (buffer.elements, root.trips * (root.kind == "reduction"))
+    ):
         return None
     # A result that is spread out again has to lie along the outer loops.
     moving = [bool(stride) for stride, bound in zip(read.strides, reader.bounds, strict=True) if bound > 1]
@@ -116,6 +126,7 @@ def _tail_for(root: Nest, gone: set[Nest]) -> Nest | None:
 def _padding_of(nest: Nest) -> Nest | None:
     """What is only padded is written straight into the padding."""
     buffer, readers = nest.write.buffer, list(nest.write.buffer.readers)
-    if nest.kind != "elementwise" or buffer.is_result or [each.operator for each in readers] != ["tensor.pad"]:
+    if nest.kind not in _TAKE_HEADS or buffer.is_result or [each.operator for each in readers] != ["tensor.pad"]:
         return None
-    return readers[0] if (readers[0].kind, readers[0].bounds) == ("copy", nest.bounds) else None
+    is_alike = nest.kind != "elementwise" or readers[0].bounds == nest.bounds
+    return readers[0] if readers[0].kind == "copy" and is_alike else None

@@ -68,4 +68,6 @@ class Index(NamedTuple):
 
 def applied(function: Callable[[Sequence[float]], float], operands: Sequence[Index]) -> Index:
     middle, loops = function([each.middle for each in operands]), max((len(o.slopes) for o in operands), default=0)
-    return Index(middle, tuple(function([o.middle + o.slope(loop) for o in operands]) - middle for loop in range(loops)))
+    return Index(
+        middle, tuple(function([o.middle + o.slope(loop) for o in operands]) - middle for loop in range(loops))
+    )

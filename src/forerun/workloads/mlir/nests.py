@@ -45,7 +45,8 @@ class Buffer:
     role: str = "activation"  # or "input", "parameter", "uniform" (one number throughout) or "empty"
     writer: "Nest | None" = None
     readers: dict["Nest", None] = field(default_factory=dict)
-    is_result: bool = False
+    is_result: bool = False  # or for another reason has to be in memory
+    is_lowest: bool = False  # uniform, and the lowest float
 
     @property
     def width(self) -> int:
@@ -98,6 +99,7 @@ class Nest:
     ops: Counter[str] = field(default_factory=Counter)  # in one trip, by class
     repeats: int = 1  # the trips of the host's loops around it
     accumulates: bool = False  # onto a result that is already in memory
+    starts_lowest: bool = False
     is_generalised: bool = False  # it has taken in another nest, so it is no named operator any more
     tail: "Nest | None" = None  # elementwise work on its result, in the same dispatch
 

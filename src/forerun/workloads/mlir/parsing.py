@@ -88,7 +88,9 @@ def _located(error: Any, text: Respelled, origin: str) -> str:
     if first and (place := re.search(r'"-":(\d+):(\d+)', str(first.location))):
         origin += ", line {}, column {}".format(*text.original_place(int(place[1]), int(place[2])))
     is_foreign = "not found for custom op" in cause
-    remedy = "Print it with --mlir-print-op-generic" if is_foreign else f"Correct it, as IREE {iree_version()} spells MLIR"
+    remedy = (
+        "Print it with --mlir-print-op-generic" if is_foreign else f"Correct it, as IREE {iree_version()} spells MLIR"
+    )
     return f"{origin}: {cause.partition(' (tried')[0].partition('. Available')[0].rstrip('. ')}. {remedy}."
 
 

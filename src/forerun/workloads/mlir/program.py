@@ -50,7 +50,9 @@ class Program:
 
 
 @contextmanager
-def opened(text: str, origin: str, settings: Settings, entry: str = "", with_weights: bool = False) -> Iterator[Program]:
+def opened(
+    text: str, origin: str, settings: Settings, entry: str = "", with_weights: bool = False
+) -> Iterator[Program]:
     """Each operator that IREE cannot lower is made opaque, and the lowering starts again."""
     spelled, opaque = text if with_weights else without_weights(text), set[str]()
     while True:
@@ -136,7 +138,9 @@ def _lower(program: Program, opaque: set[str]) -> None:
     ir, text = bindings(), program.text
     for op in [op for op in walk(program.module.operation) if op.name in opaque] if opaque else ():
         results = [each.type for each in op.results]
-        new = ir.Operation.create(OPAQUE + op.name, results, list(op.operands), loc=op.location, ip=ir.InsertionPoint(op))
+        new = ir.Operation.create(
+            OPAQUE + op.name, results, list(op.operands), loc=op.location, ip=ir.InsertionPoint(op)
+        )
         for old, result in zip(op.results, new.results, strict=True):
             old.replace_all_uses_with(result)
         op.erase()

@@ -15,6 +15,7 @@ from forerun.workloads.mlir.program import MAX_OPS, OPAQUE
 ASSUMED_TRIPS = 100
 MAX_WORK = 2**62  # elements of a tensor, or trips of a nest
 _DYNAMIC = -(2**63)
+_LOWEST = re.compile(r"0xF[FC]|-3\.\d+[eE]\+38|-6\.55\d+e\+04")  # minus infinity is printed in hexadecimal
 _ALIASES = (
     *("tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape", "tensor.cast", "tensor.bitcast"),
     *("memref.collapse_shape", "memref.expand_shape", "memref.reshape", "memref.cast", "memref.reinterpret_cast"),
@@ -65,6 +66,7 @@ class Reader:
         self._trips: list[int] = []
         self._views: dict[Any, View] = {}
         self._indices: dict[Any, Index] = {}
+        self._lowest: set[Any] = set()
         self._in_memory: set[Buffer] = set()  # the memrefs
 
     def read(self, function: Any) -> None:
@@ -87,7 +89,18 @@ class Reader:
             nest = Nest("loops", owner.name, _place(owner), bounds, level.reads + level.writes[1:], write, level.ops)
             self._add(nest, owner)
         elif bounds and level.ops.keys() - {"index"}:
-            self._add(Nest("loops", owner.name, _place(owner), bounds, [], Access(Buffer(1, "f32"), (0,) * len(bounds)), level.ops), owner)
+            self._add(
+                Nest(
+                    "loops",
+                    owner.name,
+                    _place(owner),
+                    bounds,
+                    [],
+                    Access(Buffer(1, "f32"), (0,) * len(bounds)),
+                    level.ops,
+                ),
+                owner,
+            )
         del self._trips[len(self._trips) - len(trips) :]
         self._level = outer
 
@@ -166,11 +179,15 @@ class Reader:
         is_read = [any(True for _ in each.uses) for each in arguments] + [False] * (len(views) - len(arguments))
         reads = [v.access(tuple(s)) for v, s, used in zip(views, strides, is_read, strict=True) if v and used]
         if is_tensor and not ops and all(each.buffer.role == "uniform" for each in reads):  # a fill, in any words
-            self._views[op.results[0]] = View.whole(Buffer(start.buffer.elements, start.buffer.dtype, "uniform"), start.shape)
+            is_lowest = operands[0] in self._lowest or any(each.buffer.is_lowest for each in reads)
+            filled = Buffer(start.buffer.elements, start.buffer.dtype, "uniform", is_lowest=is_lowest)
+            self._views[op.results[0]] = View.whole(filled, start.shape)
             return
         if not is_tensor:
             outer = (0,) * len(self._trips)
-            write, *reads = (Access(a.buffer, outer + a.strides) for a in (Access(start.buffer, tuple(strides[-1])), *reads))
+            write, *reads = (
+                Access(a.buffer, outer + a.strides) for a in (Access(start.buffer, tuple(strides[-1])), *reads)
+            )
             self._add(Nest("loops", name, _place(op), (*self._trips, *bounds), reads, write, ops), op)
             return
         result = Buffer(math.prod(start.shape), start.buffer.dtype)
@@ -180,10 +197,13 @@ class Reader:
         for stride, moving in zip(dense_strides(start.shape), slopes[-outputs], strict=True):
             for loop, slope in moving:
                 written[loop] += slope * stride
-        kind = _kind_of(bounds, written, [by_dim for by_dim, used in zip(slopes[:-outputs], is_read, strict=False) if used], ops)
+        kind = _kind_of(
+            bounds, written, [by_dim for by_dim, used in zip(slopes[:-outputs], is_read, strict=False) if used], ops
+        )
         nest = Nest(kind, name, _place(op), tuple(bounds), reads, Access(result, tuple(written)), ops)
         if kind != "elementwise" and is_read[-outputs]:
             del reads[-sum(is_read[-outputs:]) :]
+            nest.starts_lowest = start.buffer.is_lowest
             if start.buffer.role not in ("uniform", "empty"):
                 nest = self._onto(nest, start, op)
         self._add(nest, op)
@@ -198,7 +218,10 @@ class Reader:
             return nest
         nest.write = nest.write._replace(buffer=Buffer(result.elements, result.dtype))
         self._add(nest, op)
-        reads, write = [Access(nest.write.buffer, dense := dense_strides(shape)), Access(start.buffer, dense)], Access(result, dense)
+        reads, write = (
+            [Access(nest.write.buffer, dense := dense_strides(shape)), Access(start.buffer, dense)],
+            Access(result, dense),
+        )
         return Nest("elementwise", nest.operator, nest.place, shape, reads, write, Counter(add=1))
 
     def _scalar_ops(self, block: Any) -> Counter[str]:
@@ -228,14 +251,19 @@ class Reader:
             self._level.ops[kind or "div"] += 1
             self.unknown |= {} if kind else {name: None}
         elif kind and results:
-            reads, write = [each.access(each.strides) for each in operands], Access(results[0].buffer, results[0].strides)
+            reads, write = (
+                [each.access(each.strides) for each in operands],
+                Access(results[0].buffer, results[0].strides),
+            )
             self._add(Nest("elementwise", name, _place(op), results[0].shape, reads, write, Counter({kind: 1})), op)
         else:
             name += f" @{op.attributes['callee'].value}" if "callee" in op.attributes else ""
             self.unknown[name] = None
             write, *reads = (Access(each.buffer, (1,)) for each in (*results, *operands))
             write.buffer.is_result = True
-            self._add(Nest("unknown", name, _place(op), (max(a.buffer.elements for a in (write, *reads)),), reads, write), op)
+            self._add(
+                Nest("unknown", name, _place(op), (max(a.buffer.elements for a in (write, *reads)),), reads, write), op
+            )
 
     def _alias(self, op: Any) -> None:
         source, shaped = self._view(op.operands[0], op), _shaped(str(op.results[0].type))
@@ -255,6 +283,9 @@ class Reader:
             is_uniform = "value" in op.attributes and getattr(op.attributes["value"], "is_splat", False)
             view = self._result(op, "uniform" if is_uniform else "parameter")
             self.parameters += [view.buffer] * (not is_uniform)
+            view.buffer.is_lowest = is_uniform and bool(_LOWEST.search(str(op.attributes["value"])))
+        elif "value" in op.attributes and _LOWEST.search(str(op.attributes["value"])):
+            self._lowest.add(op.result)
 
     def _global(self, op: Any) -> None:
         if view := self._new(op.results[0], op, "parameter"):
@@ -285,7 +316,9 @@ class Reader:
         sizes, steps = (list(op.attributes[f"static_{name}"]) for name in ("sizes", "strides"))
         kept = [dim for dim, size in enumerate(sizes) if size != 1 or len(sizes) == len(shape)]
         strides = iter([whole.strides[dim] * max(1, steps[dim]) for dim in kept] + [1] * len(shape))
-        return View(whole.buffer, shape, tuple(next(strides) if n != 1 or len(sizes) == len(shape) else 0 for n in shape))
+        return View(
+            whole.buffer, shape, tuple(next(strides) if n != 1 or len(sizes) == len(shape) else 0 for n in shape)
+        )
 
     def _slice(self, op: Any) -> None:
         whole, shaped = self._view(op.operands[0], op), _shaped(str(op.result.type))
@@ -325,8 +358,12 @@ class Reader:
         result = View.whole(Buffer(source.buffer.elements, source.buffer.dtype, is_result=not op.results), source.shape)
         self._views.update(dict.fromkeys(op.results, result))
         order = sorted(range(len(source.shape)), key=lambda other: other == dim)
-        shape, read, written = (tuple(each[d] for d in order) for each in (source.shape, source.strides, result.strides))
-        self._add(Nest("softmax", op.name, _place(op), shape, [source.access(read)], Access(result.buffer, written)), op)
+        shape, read, written = (
+            tuple(each[d] for d in order) for each in (source.shape, source.strides, result.strides)
+        )
+        self._add(
+            Nest("softmax", op.name, _place(op), shape, [source.access(read)], Access(result.buffer, written)), op
+        )
 
     def _through(self, text: str, values: Sequence[Any]) -> list[Index | None]:
         """An affine map's results. What depends on data is None."""
@@ -337,7 +374,9 @@ class Reader:
         return [applied(lambda point, at=at: found.at(point)[at], known) for at in range(len(found.results))]  # type: ignore[misc]
 
     def _apply(self, op: Any) -> None:
-        if index := _extreme(max if op.name == "affine.max" else min, self._through(str(op.attributes["map"]), list(op.operands))):
+        if index := _extreme(
+            max if op.name == "affine.max" else min, self._through(str(op.attributes["map"]), list(op.operands))
+        ):
             self._indices[op.result] = index
 
     def _element(self, op: Any) -> None:
@@ -346,8 +385,14 @@ class Reader:
         source, *values = list(op.operands)[is_write:]
         view, loops = self._view(source, op), range(len(self._trips))
         assert view
-        indices = self._through(str(op.attributes["map"]), values) if "map" in op.attributes else [*map(self._indices.get, values)]
-        moves = [(index or Index(0, (1,) * len(loops)), stride) for index, stride in zip(indices, view.strides, strict=True)]
+        indices = (
+            self._through(str(op.attributes["map"]), values)
+            if "map" in op.attributes
+            else [*map(self._indices.get, values)]
+        )
+        moves = [
+            (index or Index(0, (1,) * len(loops)), stride) for index, stride in zip(indices, view.strides, strict=True)
+        ]
         strides = tuple(abs(round(sum(index.slope(loop) * stride for index, stride in moves))) for loop in loops)
         (self._level.writes if is_write else self._level.reads).append(Access(view.buffer, strides))
         view.buffer.is_result = True
@@ -360,7 +405,9 @@ class Reader:
         block, values, attributes = op.regions[0].blocks[0], list(op.operands), op.attributes
         ranges = _RANGES[op.name](self, attributes, values)
         trips = []
-        for depth, (argument, (low, high, step)) in enumerate(zip(block.arguments, ranges, strict=False), len(self._trips)):
+        for depth, (argument, (low, high, step)) in enumerate(
+            zip(block.arguments, ranges, strict=False), len(self._trips)
+        ):
             if not (low and high and step and step.middle > 0):
                 self.guesses[f"a loop whose length depends on data runs {ASSUMED_TRIPS} times"] = None
                 low, high, step = Index(0), Index(ASSUMED_TRIPS), Index(1)
@@ -394,7 +441,9 @@ class Reader:
 
     def _scf_forall(self, attributes: Any, values: list[Any]) -> list["_Range"]:
         given, ends = iter(values), (attributes[f"static{name}"] for name in ("LowerBound", "UpperBound", "Step"))
-        low, high, step = ([self._indices.get(next(given)) if n == _DYNAMIC else Index(n) for n in each] for each in ends)
+        low, high, step = (
+            [self._indices.get(next(given)) if n == _DYNAMIC else Index(n) for n in each] for each in ends
+        )
         return list(zip(low, high, step, strict=True))
 
     def _branches(self, op: Any) -> None:

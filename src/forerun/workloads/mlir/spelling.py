@@ -1,6 +1,5 @@
 """MLIR's syntax changes from release to release. This rewrites older text, keeping every line's number."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +14,10 @@ class Respelled(NamedTuple):
 
     def original_place(self, line: int, column: int) -> tuple[int, int]:
         new, old = ([*text.split("\n", line), ""][line - 1] for text in (self.text, self.original))
-        same_start, same_end = (len(os.path.commonprefix([new[::way], old[::way]])) for way in (1, -1))
+        same_start, same_end = (
+            next((at for at, (a, b) in enumerate(zip(new[::way], old[::way], strict=False)) if a != b), len(new))
+            for way in (1, -1)
+        )
         if column > max(same_start, len(new) - same_end):
             return line, column + len(old) - len(new)
         return line, min(column, same_start + 1)
@@ -108,7 +110,11 @@ def _as_tosa_1(match: re.Match[str]) -> str:
         operands, given = (operands[:1], {"perms": f"array<i32: {listed[1]}>"}) if listed else (operands, given)
     for key in [key for key in ("new_shape", "start", "size", "multiples") if key in given]:
         numbers = re.findall(r"(?<![a-z\d])-?\d+", given.pop(key))
-        add("const_shape", f"dense<[{', '.join(numbers)}]> : tensor<{len(numbers)}xindex>", f"!tosa.shape<{len(numbers)}>")
+        add(
+            "const_shape",
+            f"dense<[{', '.join(numbers)}]> : tensor<{len(numbers)}xindex>",
+            f"!tosa.shape<{len(numbers)}>",
+        )
     if not constants and given == before:
         return match[0]
     names, types = (", ".join(column) for column in zip(*operands, strict=True))

@@ -35,6 +35,16 @@ TARGETS = {
 }
 _LEVEL_FLAGS = ("sse4_2", "avx2", "avx512vl")
 _ZEN_3_FAMILY = 25
+_MEASURED = {TARGETS[name]: name for name in ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "znver3", "znver4")}
+
+
+def named_target(name: str | None) -> str:
+    return host_target() if name is None or name == HOST else name
+
+
+def stand_in_for(name: str) -> str:
+    """The prior sees only the instruction set, so one target of each was measured."""
+    return _MEASURED[TARGETS[name]]
 
 
 def checked_target(name: str) -> str:

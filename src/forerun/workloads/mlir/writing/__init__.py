@@ -32,7 +32,7 @@ class Written(NamedTuple):
 
 
 def write(dialect: str, dtype: str, tensor: str, steps: str) -> Written:
-    """`tensor` is a shape like 8x64, and `steps` like matmul.32+bias+relu: each step works on the result of the one before."""
+    """`tensor` is a shape like 8x64, and `steps` like matmul.32+bias+relu, each on the result of the one before."""
     writer = DIALECTS[dialect]()
     values = [writer.argument(tuple(map(int, str(tensor).split("x"))), dtype)]
     for step in filter(None, steps.split("+")):

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 
 from forerun.workloads.mlir.writing.nests import Access, Body, Nest, NestWriter, folding, loops, maps_of
 from forerun.workloads.mlir.writing.writer import (
-    Operand, Shape, Value, identity_of, joined_shape, listed, literal, padded_shape, permuted, without,
+    Operand,
+    Shape,
+    Value,
+    identity_of,
+    joined_shape,
+    listed,
+    literal,
+    padded_shape,
+    permuted,
+    without,
 )
 
 _NAMED_ELEMENTWISE = ("add", "sub", "mul", "div", "exp", "log", "tanh", "sqrt", "rsqrt", "erf")
@@ -24,7 +33,11 @@ class GenericWriter(NestWriter):
         return "strides" in nest.named
 
     def nest(self, nest: Nest) -> Value:
-        start, rank, reduced = self.start(nest.shape, nest.dtype, nest.start), len(nest.shape), len(nest.bounds) - len(nest.shape)
+        start, rank, reduced = (
+            self.start(nest.shape, nest.dtype, nest.start),
+            len(nest.shape),
+            len(nest.bounds) - len(nest.shape),
+        )
         operands = f"{_ins([each.value for each in nest.inputs])} {_outs(start)}"
         if self.keeps_name(nest):
             return self.define(nest.shape, nest.dtype, f"{nest.named} {operands} ->")
@@ -110,7 +123,9 @@ class NamedWriter(GenericWriter):
         start = self.start(without(source.shape, dims), dtype, identity_of(op))
         folded = folding(op, dtype)(body, [element], so_far)
         region = f"({element}: {dtype}, {so_far}: {dtype}) {{ {body.lines[0]} linalg.yield {folded} : {dtype} }}"
-        return self._untyped(f"linalg.reduce {_ins([source])} {_outs(start)} dimensions = [{listed(dims)}] {region}", start)
+        return self._untyped(
+            f"linalg.reduce {_ins([source])} {_outs(start)} dimensions = [{listed(dims)}] {region}", start
+        )
 
     def transpose(self, source: Value, order: Shape) -> Value:
         start = self.start(permuted(source.shape, order), source.dtype)

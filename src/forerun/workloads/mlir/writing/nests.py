@@ -5,13 +5,29 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from forerun.workloads.mlir.writing.writer import (
-    Along, Operand, Shape, Value, Window, Writer, identity_of, is_float, listed, literal, permuted, product_shape, sum_type, without,
+    Along,
+    Operand,
+    Shape,
+    Value,
+    Window,
+    Writer,
+    identity_of,
+    is_float,
+    listed,
+    literal,
+    permuted,
+    product_shape,
+    sum_type,
+    without,
 )
 
 _FLOAT_OPS = {
     **{op: f"arith.{op}f" for op in ("add", "sub", "mul", "div", "neg")},
     **{op: f"math.{op}" for op in ("exp", "log", "tanh", "sqrt", "rsqrt", "erf", "sin", "floor")},
-    **{"max": "arith.maximumf", "min": "arith.minimumf", "abs": "math.absf", "pow": "math.powf"},
+    "max": "arith.maximumf",
+    "min": "arith.minimumf",
+    "abs": "math.absf",
+    "pow": "math.powf",
 }
 _INTEGER_OPS = {"max": "arith.maxsi", "min": "arith.minsi", "abs": "math.absi"}
 
@@ -90,7 +106,9 @@ class NestWriter(Writer):
     def nest(self, nest: Nest) -> Value: ...
 
     def map(self, op: str, first: Value, *others: Operand) -> Value:
-        operands = [Access(self.ready(each.value), loops(each.dims)) if isinstance(each, Along) else each for each in others]
+        operands = [
+            Access(self.ready(each.value), loops(each.dims)) if isinstance(each, Along) else each for each in others
+        ]
         return self.later(op, [first, *operands], first.shape, result_type(op, first.dtype))
 
     def later(self, op: str, operands: Sequence[Value | Access | float], shape: Shape, dtype: str) -> Value:
@@ -169,7 +187,9 @@ class NestWriter(Writer):
         read = self._sliding(image, window, "d1" if window.channels_first else "d3", ["d4", "d5"])
         named = f"pooling_{'nchw' if window.channels_first else 'nhwc'}_{'max' if op == 'max' else 'sum'}"
         inputs = [read, *self.window_operand(taps, dtype)]
-        nest = Nest((*shape, *taps), inputs, folding(op, dtype), shape, dtype, identity_of(op), _windowed(named, window))
+        nest = Nest(
+            (*shape, *taps), inputs, folding(op, dtype), shape, dtype, identity_of(op), _windowed(named, window)
+        )
         return self.nest(nest) if op == "max" else self.map("div", self.nest(nest), float(window.size**2))
 
     def window_operand(self, taps: Shape, dtype: str) -> list[Access]:

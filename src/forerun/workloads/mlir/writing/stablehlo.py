@@ -1,12 +1,33 @@
 """StableHLO, much as JAX exports it."""
 
 from forerun.workloads.mlir.writing.writer import (
-    Along, Operand, Shape, Value, Window, Writer, identity_of, joined_shape, listed, literal, padded_shape, permuted, product_shape, sum_type, without,
+    Along,
+    Operand,
+    Shape,
+    Value,
+    Window,
+    Writer,
+    identity_of,
+    joined_shape,
+    listed,
+    literal,
+    padded_shape,
+    permuted,
+    product_shape,
+    sum_type,
+    without,
 )
 
 _NAMES = {
-    **{"sub": "subtract", "mul": "multiply", "div": "divide", "max": "maximum", "min": "minimum"},
-    **{"neg": "negate", "exp": "exponential", "sin": "sine", "pow": "power"},
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "max": "maximum",
+    "min": "minimum",
+    "neg": "negate",
+    "exp": "exponential",
+    "sin": "sine",
+    "pow": "power",
 }
 
 
@@ -56,7 +77,9 @@ class StablehloWriter(Writer):
     def convolve(self, image: Value, filters: int | None, window: Window) -> Value:
         channels, taps, margins = window.channels(image), (window.size,) * 2, [[window.padding] * 2] * 2
         read, written = (channels, filters) if filters else (1, channels)
-        weights = self.argument((written, read, *taps) if window.channels_first else (*taps, read, written), image.dtype)
+        weights = self.argument(
+            (written, read, *taps) if window.channels_first else (*taps, read, written), image.dtype
+        )
         layout, own = ("[b, f, 0, 1]", "[o, i, 0, 1]") if window.channels_first else ("[b, 0, 1, f]", "[0, 1, i, o]")
         text = (
             f"stablehlo.convolution({image.name}, {weights.name}) dim_numbers = {layout}x{own}->{layout}, "
@@ -99,8 +122,8 @@ class StablehloWriter(Writer):
 
     def gather(self, table: Value, rows: Value) -> Value:
         text = (
-            f'"stablehlo.gather"({table.name}, {rows.name}) <{{dimension_numbers = #stablehlo.gather<offset_dims = [1], '
-            "collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>, "
+            f'"stablehlo.gather"({table.name}, {rows.name}) <{{dimension_numbers = #stablehlo.gather<'
+            "offset_dims = [1], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>, "
             f"slice_sizes = array<i64: 1, {table.shape[1]}>}}> : ({table.type}, {rows.type}) ->"
         )
         return self.define((*rows.shape, table.shape[1]), table.dtype, text)

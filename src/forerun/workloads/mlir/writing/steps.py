@@ -4,7 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from forerun.workloads.mlir.writing.writer import Along, UnwritableError, Value, Window, Writer, is_float, product_shape, require, sum_type
+from forerun.workloads.mlir.writing.writer import (
+    Along,
+    UnwritableError,
+    Value,
+    Window,
+    Writer,
+    is_float,
+    product_shape,
+    require,
+    sum_type,
+)
 
 BINARY = ("add", "sub", "mul", "max", "min", "div")
 _ON_INTEGERS = ("abs", "neg", "relu", "relu6", "square", "scale")

@@ -3,7 +3,22 @@
 from collections.abc import Iterable
 
 from forerun.workloads.mlir.writing.writer import (
-    Along, Operand, Shape, Value, Window, Writer, is_float, joined_shape, listed, literal, padded_shape, permuted, product_shape, require, sum_type, without,
+    Along,
+    Operand,
+    Shape,
+    Value,
+    Window,
+    Writer,
+    is_float,
+    joined_shape,
+    listed,
+    literal,
+    padded_shape,
+    permuted,
+    product_shape,
+    require,
+    sum_type,
+    without,
 )
 
 _NAMES = {"max": "maximum", "min": "minimum"}
@@ -30,7 +45,9 @@ class TosaWriter(Writer):
         for sizes in lists:
             operands.append((self.fresh(), f"!tosa.shape<{len(sizes)}>"))
             values = f"dense<{f'[{listed(sizes)}]' * bool(sizes)}> : tensor<{len(sizes)}xindex>"
-            self.lines.append(f'{operands[-1][0]} = "tosa.const_shape"() <{{values = {values}}}> : () -> {operands[-1][1]}')
+            self.lines.append(
+                f'{operands[-1][0]} = "tosa.const_shape"() <{{values = {values}}}> : () -> {operands[-1][1]}'
+            )
         names, types = zip(*operands, *((each.name, each.type) for each in others), strict=True)
         return self.define(shape, source.dtype, f"tosa.{op} {listed(names)} : ({listed(types)}) ->")
 
@@ -113,7 +130,10 @@ class TosaWriter(Writer):
         return self.call("tosa.concat", [first, second], shape, first.dtype, f" {{axis = {dim} : i32}}")
 
     def gather(self, table: Value, rows: Value) -> Value:
-        operands, shape = [self.reshape(each, (1, *each.shape)) for each in (table, rows)], (*rows.shape, table.shape[1])
+        operands, shape = (
+            [self.reshape(each, (1, *each.shape)) for each in (table, rows)],
+            (*rows.shape, table.shape[1]),
+        )
         return self.reshape(self.call("tosa.gather", operands, (1, *shape), table.dtype), shape)
 
 

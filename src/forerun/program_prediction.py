@@ -1,0 +1,35 @@
+"""The answer for an MLIR program, and its forms."""
+
+import os
+from dataclasses import dataclass
+
+from forerun._text import scaled
+from forerun.design_prediction import counted
+from forerun.errors import ForerunError
+from forerun.prediction import Prediction
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ProgramPrediction(Prediction):
+    """What one call of a program costs, once IREE has compiled it. Its `layers` are its dispatches."""
+
+    def plot(self, file: str | os.PathLike[str]) -> None:
+        raise ForerunError("An MLIR program has nothing to draw. Leave out --plot.")
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload.name} on {self.device}: compiled by IREE for {self.settings['target']}"
+
+    def _facts(self) -> list[list[str]]:
+        facts = [fact for fact in super()._facts() if fact[0] == "Latency"]
+        for name, cost in self.costs.items():
+            if name != "latency_ms":
+                interval = f"90% interval {counted(cost.low)} to {counted(cost.high)}, " * (cost.low < cost.high)
+                facts.append([name.capitalize(), f"{counted(cost.value)}  ({interval}{cost.basis})"])
+        return [*facts, ["FLOPs", f"{scaled(self.workload.flops, ('', 'k', 'M', 'G', 'T', 'P'))} a call"]]
+
+    def _price_facts(self) -> list[list[str]]:
+        return []
+
+    def _tables(self) -> list[tuple[str, list[list[str]]]]:
+        return [("Costliest dispatches", self._layer_rows())] if self.layers else []
