@@ -19,6 +19,8 @@ _SHOWN = {  # label, unit, and the cost's own unit in it
     "memory_bytes": ("Process memory", "MiB", 2**-20),
     "energy_j": ("Energy", "J", 1),
     "power_w": ("Power", "W", 1),
+    "instructions": ("Instructions", "", 1),
+    "spills": ("Spills", "", 1),
     **{name: (label, "MHz" * (name == "fmax_mhz"), 1) for name, label in LABELS.items()},
 }
 

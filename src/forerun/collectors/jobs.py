@@ -15,7 +15,7 @@ from forerun.errors import ForerunError
 from forerun.workloads.circuit.summary import graph_of
 from forerun.workloads.frontends import Source, source_of
 from forerun.workloads.graph import Graph
-from forerun.workloads.mlir.parsing import iree_version
+from forerun.workloads.mlir.parsing import iree_stack
 from forerun.workloads.mlir.targets import named_target
 from forerun.workloads.settings import IREE, Settings, Target
 
@@ -55,7 +55,7 @@ def failure(job: Job, machine: dict[str, Any], status: Status, note: str) -> Out
 def with_stack(settings: Settings, machine: dict[str, Any]) -> Settings:
     """A toolchain has one for each runtime. "host" would mean nothing on another machine."""
     if settings.runtime == IREE:
-        return replace(settings, stack=f"{IREE}-{iree_version()}", target=named_target(settings.target))
+        return replace(settings, stack=iree_stack(), target=named_target(settings.target))
     stacks = machine.get("stacks")
     return replace(settings, stack=stacks.get(settings.runtime, stacks["yosys"]) if stacks else machine["stack"])
 

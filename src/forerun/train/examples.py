@@ -17,19 +17,20 @@ from forerun.errors import ForerunError, one_of
 from forerun.models.case import Case
 from forerun.models.costs import LATENCY
 from forerun.models.generation import DECODE_STEP, PREFILL, decode_case, prefill_case
+from forerun.models.vocabulary import KERNELS, vocabulary_of
 from forerun.train.recipe import Recipe
 from forerun.train.splits import lot_of
 from forerun.workloads.cache import graph_for
 from forerun.workloads.frontends import source_of
 from forerun.workloads.graph import Graph
-from forerun.workloads.settings import FPGA_RUNTIMES, Target
+from forerun.workloads.settings import Target
 
 Rows = Mapping[Dataset, Sequence[Measurement]]
 _Example = TypeVar("_Example")
 _GRAPHS_PER_JOB = 50
 _JOBS_WORTH_WORKERS = 8
 # Their names rebuild them. Any other name could make training run a stranger's file.
-_NEED_NO_GRAPH = ("kernel:", "nas:", "chain:tiny", "chain:gpt", "circuit:")
+_NEED_NO_GRAPH = ("kernel:", "nas:", "chain:tiny", "chain:gpt", "circuit:", "mlir:chain")
 
 
 @lru_cache(maxsize=2**16)
@@ -84,10 +85,10 @@ def _sampled(dataset: Dataset, recipe: Recipe) -> Iterator[Measurement]:
 
 def _require_one_quantity(rows: Rows) -> None:
     runtimes = {row.settings.runtime for row in each_row(rows)}
-    if len(runtimes) > 1 and not runtimes.isdisjoint(FPGA_RUNTIMES):
+    if len(runtimes) > 1 and (apart := [each for each in runtimes if vocabulary_of(each) is not KERNELS]):
         raise ForerunError(
             f"The rows are of the runtimes {' and '.join(sorted(runtimes))}, whose figures are different quantities. "
-            f'Choose one in a recipe, like runtimes = ["{min(runtimes & FPGA_RUNTIMES.keys())}"].'
+            f'Choose one in a recipe, like runtimes = ["{min(apart)}"].'
         )
 
 

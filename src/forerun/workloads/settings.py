@@ -251,7 +251,7 @@ class Target:
 
 def stack_version(stack: str) -> tuple[int, ...]:
     """The version in a stack's name: (2, 9, 1) for "torch-2.9.1"."""
-    return tuple(map(int, stack.rpartition("-")[2].split(".")))
+    return tuple(map(int, re.findall("[0-9]+", stack.rpartition("-")[2])))
 
 
 def goes_with(stack: str, runtime: str) -> bool:

@@ -6,7 +6,8 @@ from forerun.errors import ForerunError
 from forerun.workloads.mlir.parsing import bindings, run_passes
 
 _BUFFERS = ("memref.alloc", "bufferization.to_buffer", "memref.get_global")
-_DROPPED = ("func.return", "memref.dealloc", "bufferization.to_tensor")
+_SHAPED = ("memref", "tensor")
+_DROPPED = ("memref.dealloc", "bufferization.to_tensor")
 
 
 def as_dispatches(module: Any, entries: list[str]) -> str:
@@ -19,26 +20,39 @@ def as_dispatches(module: Any, entries: list[str]) -> str:
 
 def _wrapped(function: Any, name: str, number: int) -> str:
     ir, block = bindings(), function.regions[0].blocks[0]
-    ops, own_arguments = [op.operation for op in block], len(block.arguments)
-    for op in reversed([op for op in ops if op.name in _DROPPED]):
-        ops.remove(op)
-        _erase(op)
-    makers = [op for op in ops if op.name in _BUFFERS]
-    given = [
-        *(each for each in block.arguments if not str(each.type).startswith("tensor")),
-        *(o.result for o in makers),
-    ]
+    *ops, last = (op.operation for op in block)
+    makers, own_arguments = [op for op in ops if op.name in _BUFFERS], len(block.arguments)
+    numbers = [each for each in last.operands if not str(each.type).startswith(_SHAPED)]
+    for op in (last, *(op for op in reversed(ops) if op.name in _DROPPED)):
+        _require_unused(op.results)
+        op.erase()
+    given = [each for each in block.arguments if not str(each.type).startswith(("tensor", "index"))]
+    tensors: list[str] = []
+
+    def bound(kind: Any) -> Any:
+        """A memref from a new argument."""
+        tensors.append(str(ir.RankedTensorType.get(kind.shape, kind.element_type)))
+        binding = block.add_argument(ir.Type.parse("!stream.binding"), ir.Location.unknown())
+        return ir.Operation.create("stream.binding.subspan", [kind], [binding, zero]).result
+
+    end = ir.Operation.create("func.return", ip=ir.InsertionPoint(block))
     with ir.InsertionPoint.at_block_begin(block):
         index = ir.IndexType.get()
         zero = ir.Operation.create("arith.constant", [index], attributes={"value": ir.IntegerAttr.get(index, 0)}).result
-        tensors = [_bind(value, block, zero) for value in given]
+        for number in numbers:  # stored, or the loops that give it would be dropped
+            cell = bound(ir.MemRefType.get([], number.type))
+            ir.Operation.create("memref.store", [], [number, cell], ip=ir.InsertionPoint(end))
+        for value in (*given, *(op.result for op in makers)):
+            if str(value.type).startswith("memref"):
+                value.replace_all_uses_with(bound(value.type))
+            else:
+                cell = bound(ir.MemRefType.get([], value.type))
+                value.replace_all_uses_with(ir.Operation.create("memref.load", [value.type], [cell]).result)
     for op in makers:
         op.erase()
     for _ in range(own_arguments):
-        if any(True for _ in block.arguments[0].uses):
-            raise ForerunError("A function that works on both tensors and memrefs cannot be run. Use one kind.")
+        _require_unused([block.arguments[0]])
         block.erase_argument(0)
-    ir.Operation.create("func.return", ip=ir.InsertionPoint(block))
     for key in [each for each in ("arg_attrs", "res_attrs", "sym_visibility") if each in function.attributes]:
         del function.attributes[key]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([a.type for a in block.arguments], []))
@@ -62,19 +76,10 @@ func.func @{ir.StringAttr.get(name)}({arguments}) -> ({types}) {{
 """
 
 
-def _erase(op: Any) -> None:
-    if any(True for result in op.results for _ in result.uses):
+def _is_used(value: Any) -> bool:
+    return any(True for _ in value.uses)
+
+
+def _require_unused(values: Any) -> None:
+    if any(map(_is_used, values)):
         raise ForerunError("A function that works on both tensors and memrefs cannot be run. Use one kind.")
-    op.erase()
-
-
-def _bind(value: Any, block: Any, zero: Any) -> str:
-    """Take the value from a new argument, and return the type of the tensor that is to be passed."""
-    ir, is_buffer = bindings(), str(value.type).startswith("memref")
-    kind = value.type if is_buffer else ir.MemRefType.get([], value.type)
-    binding = block.add_argument(ir.Type.parse("!stream.binding"), ir.Location.unknown())
-    found = ir.Operation.create("stream.binding.subspan", [kind], [binding, zero]).result
-    value.replace_all_uses_with(
-        found if is_buffer else ir.Operation.create("memref.load", [value.type], [found]).result
-    )
-    return str(ir.RankedTensorType.get(kind.shape, kind.element_type))

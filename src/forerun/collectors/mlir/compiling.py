@@ -57,13 +57,14 @@ def _compile(text: str, target: str, method: Method) -> tuple[bytes, dict[str, l
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("program.mlir").write_text(text, encoding="utf-8")
         log = folder / "iree.log"
+        # Loops as written keep their types, so the buffers that are passed to them have to.
+        more = ["--iree-input-demote-f64-to-f32=false"] * text.startswith("stream.executable")
         try:
-            run_tool("IREE", compile_command(target, "program.mlir", "program.vmfb"), folder, method)
+            run_tool("IREE", [*compile_command(target, "program.mlir", "program.vmfb"), *more], folder, method)
         except ForerunError:
-            if error := re.search(r"error: (.{1,300})", log.read_text(errors="replace")):
-                raise ForerunError(
-                    f"IREE cannot compile it: {error[1]}. `forerun predict` does not need it to."
-                ) from None
+            if cause := re.search(r"error: (.{1,300})|Stack dump", log.read_text(errors="replace")):
+                said = (cause[1] or "the compiler crashed").rstrip(".")
+                raise ForerunError(f"IREE cannot compile it: {said}. `forerun predict` does not need to.") from None
             raise
         return (folder / "program.vmfb").read_bytes(), counts_in(log.read_text(errors="replace"))
 

@@ -16,6 +16,7 @@ from forerun.collectors.mlir.compiling import Compiled, compiled
 from forerun.collectors.timing import Method, Reading
 from forerun.errors import ForerunError
 from forerun.workloads.frontends.mlir import MlirSource
+from forerun.workloads.mlir.parsing import iree_stack
 from forerun.workloads.mlir.targets import HOST, TARGETS, host_target
 from forerun.workloads.settings import Settings
 
@@ -45,7 +46,7 @@ def read(source: MlirSource, settings: Settings, method: Method) -> Reading:
     if target != HOST and TARGETS[target].level > TARGETS[host_target()].level:
         warning = f"This processor cannot run code for {target}, so it was compiled and not timed."
         return Reading(
-            "LLVM's counts", (), {**counts}, details | {"method": "Compiled", "stack": settings.stack}, [warning]
+            "LLVM's counts", (), {**counts}, details | {"method": "Compiled", "stack": iree_stack()}, [warning]
         )
     step, load = _step(built.module, entries), host.ForeignLoad()
     samples_ms, calls = timing.wall_samples_ms(step, method, _flusher() if method.cache == "cold" else None)

@@ -140,14 +140,17 @@ def graph_of(program: Program, origin: str) -> Graph:
     assumptions = list(program.assumptions)
     if program.has_buffers:
         assumptions.append("IREE takes no function on memrefs, so the loops run as they are written, as one dispatch.")
-    elif not has_inputs:
+    elif "xf64>" in program.text:
+        assumptions.append("IREE narrows f64 to f32.")
+    if not has_inputs and not program.has_buffers:
         assumptions.append("It has no inputs, and is costed as if it had: IREE may work it all out while compiling.")
     return Graph(tensors, tuple(ops), step, tuple(assumptions), tuple(warnings))
 
 
 def _dispatch(nest: Nest) -> Dispatch:
     tail, result = nest.tail, nest.write.buffer
-    reads = [each for each in nest.reads if each.buffer.role not in ("uniform", "empty") and each.part >= 0]
+    is_tiled = nest.kind in ("product", "convolution", "softmax")  # whatever its operands hold
+    reads = [each for each in nest.reads if each.part >= 0 and (is_tiled or each.buffer.role not in ("uniform", "empty"))]
     accesses, ops = [*reads, nest.write], nest.ops
     bounds, strides = _simplified(nest, accesses)
     footprints = [_footprint(each, nest.bounds) for each in accesses]

@@ -32,6 +32,10 @@ def iree_version() -> str:
         raise ForerunError(_MISSING) from error
 
 
+def iree_stack() -> str:
+    return f"iree-{iree_version()}"
+
+
 class PassError(ForerunError):
     """A pass could not handle the program."""
 

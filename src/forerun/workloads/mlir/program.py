@@ -43,7 +43,7 @@ class Program:
 
     @property
     def has_buffers(self) -> bool:
-        return "memref<" in self.text
+        return "memref<" in self.text and "memref<" in re.sub("//.*", "", self.text)
 
     def static_text(self) -> str:
         return str(self.module) if self.is_edited else self.text
@@ -85,6 +85,8 @@ def walk(op: Any) -> list[Any]:
 
 
 def _choose_entries(program: Program, origin: str, entry: str) -> None:
+    if "!torch." in program.text:
+        raise ForerunError(f"{origin} is in the torch dialect. Lower it to linalg, TOSA or StableHLO with torch-mlir.")
     _flatten(program, origin)
     if not (functions := program.functions):
         raise ForerunError(f"{origin} holds no function. Put its operators in a func.func.")

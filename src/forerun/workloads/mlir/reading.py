@@ -44,7 +44,9 @@ def _shaped(kind: str) -> tuple[Sizes, str] | None:
     """None for a scalar. A size that is not known is -1."""
     if not (match := re.match(r"(?:tensor|memref)<((?:[\d?*]+x)*)(\w+)", kind)):
         return None
-    return tuple(int(size) if size.isdecimal() else -1 for size in match[1].split("x")[:-1]), match[2]
+    is_narrowed = match[2] == "f64" and kind.startswith("tensor")  # as IREE does by default
+    shape = tuple(int(size) if size.isdecimal() else -1 for size in match[1].split("x")[:-1])
+    return shape, "f32" if is_narrowed else match[2]
 
 
 class _Level:
@@ -243,6 +245,7 @@ class Reader:
     def _other(self, op: Any) -> None:
         """Scalar work; arith on whole tensors; or an operator that is known only by its bytes."""
         kind, name = class_of(op.name), op.name.removeprefix(OPAQUE)
+        name += f" @{op.attributes['callee'].value}" if name.endswith(".call") else ""
         operands = [view for each in op.operands if (view := self._view(each, op))]
         results = [view for each in op.results if (view := self._new(each, op))]
         if "vector<" in "".join(str(each.type) for each in op.results) or name.startswith("vector."):
@@ -257,7 +260,6 @@ class Reader:
             )
             self._add(Nest("elementwise", name, _place(op), results[0].shape, reads, write, Counter({kind: 1})), op)
         else:
-            name += f" @{op.attributes['callee'].value}" if "callee" in op.attributes else ""
             self.unknown[name] = None
             write, *reads = (Access(each.buffer, (1,)) for each in (*results, *operands))
             write.buffer.is_result = True
@@ -281,7 +283,7 @@ class Reader:
             self._indices[op.result] = Index(op.attributes["value"].value)
         elif _shaped(kind):
             is_uniform = "value" in op.attributes and getattr(op.attributes["value"], "is_splat", False)
-            view = self._result(op, "uniform" if is_uniform else "parameter")
+            view = self._result(op, "input" if "unfoldable" in op.name else "uniform" if is_uniform else "parameter")
             self.parameters += [view.buffer] * (not is_uniform)
             view.buffer.is_lowest = is_uniform and bool(_LOWEST.search(str(op.attributes["value"])))
         elif "value" in op.attributes and _LOWEST.search(str(op.attributes["value"])):

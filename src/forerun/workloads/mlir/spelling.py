@@ -47,6 +47,27 @@ def _expanded(match: re.Match[str]) -> str:
     return f"{match[1]} output_shape [{', '.join(match[3].split('x')[:-1])}]{match[2]}{match[3]}"
 
 
+def _with_start(match: re.Match[str]) -> str:
+    """The body of a map now takes the result's element too."""
+    is_old, element = match[2].count("%") == match[4].count("%"), match[3].rpartition("x")[2]
+    return f"{match[1]}{match[4]}, %respelled.start: {element})" if is_old else match[0]
+
+
+def _as_generic(match: re.Match[str]) -> str:
+    """No parser knows a stranger's syntax, but most operators have the usual one."""
+    op, names, attributes, signature = (part or "" for part in match.groups())
+    if op.partition(".")[0] in _KNOWN_DIALECTS:
+        return match[0]
+    if "->" not in signature:
+        signature = f"({', '.join([signature] * names.count('%'))}) -> {signature}"
+    return f'= "{op}"({names}) {attributes} : {signature}'
+
+
+_KNOWN_DIALECTS = (
+    *("affine", "arith", "bufferization", "chlo", "complex", "flow", "func", "linalg", "llvm", "math", "memref"),
+    *("scf", "shape", "stablehlo", "tensor", "torch", "tosa", "util", "vector"),
+)
+_FOREIGN_CALL = r"= (\w+\.[\w.]+)[ (](%\w+(?:, %\w+)*)\)? (\{[^{}\n]*\} )?: (\([^()\n]*\) -> \w+<\w+>|\w+<\w+>(?=\s*$|\s*\n))"
 _ELEMENTWISE = (
     "add|sub|mul|div|div_unsigned|powf|select|exp|log|abs|ceil|floor|negf|reciprocal|round|sqrt|rsqrt|square|tanh|erf"
 )
@@ -64,8 +85,12 @@ _RULES: tuple[tuple[str, "str | Callable[[re.Match[str]], str]"], ...] = (
     (r"\.to_(?:memref|buffer)(\s+%\S+\s*(?:read_only\s*)?):\s*memref(<\w+>)", r".to_buffer\1: tensor\2 to memref\2"),
     (r"(\.to_tensor\s+%[^:\n]+:\s*memref(<\w+>))(?!\s*to\b)", r"\1 to tensor\2"),
     (r'(?<=[\s"#])mhlo\.(?=\w+[\s"(<])(?!\w+\s*=)', "stablehlo."),
-    (r'("tosa\.const"\(\)\s*<?\{\s*value)\b', r"\1s"),
+    (r"(\bmemref\.alloca?\s*\([^()]*\))\s*\{\s*alignment[^{}]*\}", r"\1"),
+    (r"(\blinalg\.map\s+ins\(([^()]*)\)\s*outs\([^()]*?(\w+?)>\)\s*\()([^()]*)\)", _with_start),
+    (_FOREIGN_CALL, _as_generic),
+    (r'("tosa\.const(?:_shape)?"\(\)\s*<?\{\s*value)\b', r"\1s"),
 )
+_TOSA_SHAPE = r"= tosa\.(const_shape|const)\s*(?:\(\)\s*)?\{\s*values?\b"
 _TOSA_CALL = re.compile(
     r'(%[\w.$-]+)\s*=\s*"?tosa\.(\w+)"?[\s(]+(%[\w.$#%, -]+?)[\s)]*(?:<?\{([^{}]*)\}>?)?\s*:\s*\(([^()]*)\)\s*->\s*'
     r"tensor<((?:[\d?]+x)*)(\w+)>"
@@ -77,11 +102,14 @@ _TAKEN_ZERO_POINTS = {"matmul": 2, "negate": 1, "avg_pool2d": 1, "conv2d": 3, "d
 def respelled(text: str) -> str:
     for pattern, new in _RULES:
         text = _replaced(text, pattern, new)
-    return _replaced(text, _TOSA_CALL, _as_tosa_1)
+    return _replaced(_replaced(text, _TOSA_SHAPE, r'= "tosa.\1"() {values'), _TOSA_CALL, _as_tosa_1)
 
 
 def _as_tosa_1(match: re.Match[str]) -> str:
-    """What were attributes are now operands, whose constants go first on the same line."""
+    """What were attributes are now operands, whose constants go first on the same line.
+
+    The generic form is written, since the usual one has changed too.
+    """
     result, op, names, attributes, types, sizes, dtype = (part or "" for part in match.groups())
     operands = list(zip(re.split(r"\s*,\s*", names.strip()), re.split(r"\s*,\s*", types.strip()), strict=False))
     given = dict(re.findall(r"(\w+)\s*=\s*((?:[^,<\[]|<[^<>]*>|\[[^\[\]]*\])+)", attributes))
@@ -115,8 +143,12 @@ def _as_tosa_1(match: re.Match[str]) -> str:
             f"dense<[{', '.join(numbers)}]> : tensor<{len(numbers)}xindex>",
             f"!tosa.shape<{len(numbers)}>",
         )
-    if not constants and given == before:
+    if not constants and not before:
         return match[0]
+    given.pop("nan_mode", None)
+    for key, kind in (("mode", "resize_mode"), ("rounding_mode", "rounding_mode")):
+        if word := re.fullmatch(r'"?([A-Z_]+)"?\s*', given.get(key, "")):
+            given[key] = f"#tosa.{kind}<{word[1]}>"
     names, types = (", ".join(column) for column in zip(*operands, strict=True))
     attributes = ", ".join(f"{key} = {value}" for key, value in given.items())
     return f'{"".join(constants)}{result} = "tosa.{op}"({names}) {{{attributes}}} : ({types}) -> tensor<{sizes}{dtype}>'
