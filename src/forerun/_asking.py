@@ -78,6 +78,8 @@ class Asker:
 
     def __init__(self, source: Source, place: "Device | Machine", panel: Panel) -> None:
         self.source, self.panel = source, panel
+        if source.runtime == IREE and not isinstance(place, Device) and place.kind == "cpu":
+            place = place.unprobed(panel.answering(IREE).card.devices.values())  # probing takes longer than compiling
         self.device, self._stack = located(place, panel)
         self._warnings = [] if isinstance(place, Device) else list(place.warnings)
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ def _sysctl(name: str) -> str:
     return subprocess.run(["sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
 
 
+@cache
 def cpu_label() -> str:
     named = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
     return named[1] if named else _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
@@ -53,8 +55,13 @@ def clock_mhz() -> float | None:
 
 def cache_mib(level: int) -> float | None:
     """The total of the caches of one level that this process's cores can use."""
+    return _cache_mib(level, tuple(_allowed_cpus()))
+
+
+@cache
+def _cache_mib(level: int, cpus: tuple[int, ...]) -> float | None:
     sizes = {}
-    for cpu in _allowed_cpus():
+    for cpu in cpus:
         for index in _CPU.glob(f"cpu{cpu}/cache/index*"):
             if _read(index / "level") == str(level) and (size := re.fullmatch(r"(\d+)K", _read(index / "size"))):
                 sizes[_read(index / "shared_cpu_list")] = int(size[1]) / 1024

@@ -4,6 +4,7 @@ import json
 import platform
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -115,15 +116,7 @@ class Machine:
     def device(self) -> Device:
         facts, probes = self._facts, self._probes
         if self.kind == "cpu":
-            figures: dict[str, Any] = {
-                "kind": "cpu",
-                "name": f"{_slug(facts['label'])}-{self.threads}t",
-                "core_count": self.threads,
-                "clock_mhz": round(host.clock_mhz() or _USUAL_CLOCK_MHZ, -1),
-                "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
-                "l2_mib": host.cache_mib(2) or _USUAL_L2_MIB * self.threads,
-                "l3_mib": host.cache_mib(3),
-            }
+            figures = self._cpu_figures() | {"memory_gib": round(psutil.virtual_memory().total / 2**30, 1)}
         elif listed := self._in_catalogue():
             # The predictor learned from data sheets, so those stay. The host is this machine's own.
             return replace(listed, launch_us=probes["launch_us"], sources={**listed.sources, "launch_us": _PROBED})
@@ -136,6 +129,22 @@ class Machine:
             }
         sources = dict.fromkeys(("bandwidth_gb_s", "launch_us", *probes["peak_tflops"]), _PROBED)
         return Device(label=facts["label"], probed=True, sources=sources, **figures, **probes)
+
+    def _cpu_figures(self) -> dict[str, Any]:
+        return {
+            "kind": "cpu",
+            "name": f"{_slug(host.cpu_label())}-{self.threads}t",
+            "core_count": self.threads,
+            "clock_mhz": round(host.clock_mhz() or _USUAL_CLOCK_MHZ, -1),
+            "l2_mib": host.cache_mib(2) or _USUAL_L2_MIB * self.threads,
+            "l3_mib": host.cache_mib(3),
+        }
+
+    def unprobed(self, known: Iterable[Device]) -> Device:
+        """For a prior that needs only a CPU's clock: the known device with its design, or else a stand-in."""
+        figures = self._cpu_figures()
+        same = (each for each in known if all(getattr(each, name) == value for name, value in figures.items()))
+        return next(same, None) or replace(Device.stand_in(figures["name"], "cpu"), clock_mhz=figures["clock_mhz"])
 
     def _in_catalogue(self) -> Device | None:
         """A slice of a card has its name, but fewer SMs."""

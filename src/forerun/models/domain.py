@@ -27,7 +27,7 @@ class Domain:
 
     @classmethod
     def of(cls, problems: Iterable[Problem], names: Vocabulary) -> "Domain":
-        low, high = np.full((2, *map(len, names)), np.nan, np.float32)
+        low, high = np.full((2, *map(len, names[:3])), np.nan, np.float32)
         count, sums, squares = 0, np.zeros(len(names.features)), np.zeros(len(names.features))
         for problem in problems:
             shares = problem.shares(kernel_time(problem.roofline_s))

@@ -39,9 +39,9 @@ def _wrapped(function: Any, name: str, number: int) -> str:
     with ir.InsertionPoint.at_block_begin(block):
         index = ir.IndexType.get()
         zero = ir.Operation.create("arith.constant", [index], attributes={"value": ir.IntegerAttr.get(index, 0)}).result
-        for number in numbers:  # stored, or the loops that give it would be dropped
-            cell = bound(ir.MemRefType.get([], number.type))
-            ir.Operation.create("memref.store", [], [number, cell], ip=ir.InsertionPoint(end))
+        for result in numbers:  # stored, or the loops that give it would be dropped
+            cell = bound(ir.MemRefType.get([], result.type))
+            ir.Operation.create("memref.store", [], [result, cell], ip=ir.InsertionPoint(end))
         for value in (*given, *(op.result for op in makers)):
             if str(value.type).startswith("memref"):
                 value.replace_all_uses_with(bound(value.type))

@@ -42,7 +42,7 @@ def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[
         if why
     ]
     how = (
-        f"IREE ({case.stack}) with its default flags, compiled for {case.target}. The call runs on one thread, "
+        f"Compiled by {case.stack} for {case.target}, with default flags. The call runs on one thread, "
         "warmed up. Instructions and spills are counted in the code, however often they run."
     )
     return Estimate(costs, (how,), tuple(warnings), _timing(case, corrected) if LATENCY in costs else None)
