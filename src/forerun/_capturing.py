@@ -38,6 +38,8 @@ class SavedGraph(os.PathLike[str]):
 
 
 def save_graph(asker: Asker, settings: Settings, out: str | os.PathLike[str]) -> SavedGraph:
+    if asker.source.runtime:
+        raise ForerunError("An MLIR program is a graph already. Ask about the file itself.")
     later = [flag_of(name) for name in _APPLIED_LATER if getattr(settings, name)]
     for flag in later + ["--runtime compiled"] * (settings.runtime == "compiled"):
         raise ForerunError(f"A graph does not record {flag}. Leave it out here, and give it with the question.")

@@ -93,6 +93,8 @@ def _points(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _places(devices: Any, source: Source, panel: Panel) -> dict[str, Any]:
     """By the name of each one's rows. Two that share a name go by what was given."""
+    if source.runtime:
+        raise ForerunError("MLIR programs are not compared by device. Use `forerun predict --table`, with targets.")
     if devices is None or not (given := _listed(devices)):
         return {device.name: device for device in catalogue() if device.kind == "gpu"}
     places, seen = {}, []

@@ -23,6 +23,8 @@ def find_fit(asker: Asker, settings: Settings, find: str | None) -> Fit:
         )
     if asker.device.kind == "fpga":
         raise ForerunError("An FPGA has no batch to find. For the precision and reuse that fit, use `forerun sweep`.")
+    if asker.source.runtime:
+        raise ForerunError("The memory of an MLIR program is not predicted. Use `forerun predict` for its other costs.")
     setting = _setting_to_find(settings, find)
     found = _find(asker, settings, setting)
     if settings.mode == "generate" and find is None and not (settings.batch or settings.seq):

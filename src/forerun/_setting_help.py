@@ -12,7 +12,11 @@ VALUES = {
         "TYPE",
         "fp32, tf32, fp16, bf16, amp-fp16, amp-bf16 or fp8; on FPGAs, fixed<8,3>. Default: the model's own.",
     ),
-    "runtime": (str, "NAME", "eager (default), compiled or serving; on FPGAs, yosys (default), hls4ml or vivado."),
+    "runtime": (
+        str,
+        "NAME",
+        "eager (default), compiled or serving; on FPGAs, yosys (default), hls4ml or vivado; for MLIR, iree.",
+    ),
     "optimizer": (str, "adamw|adam|sgd|none", "Default: adamw."),
     "attention": (str, "sdpa|eager", "Default: sdpa, the fused kernels."),
     "stack": (str, "torch-X.Y", "Or an engine, like sglang-0.5. Default: this machine's, else the newest measured."),
@@ -26,6 +30,7 @@ VALUES = {
     "reuse": (int, "N", "On FPGAs: how often each multiplier is used for one result. Default: 1."),
     "strategy": (str, "latency|resource", "For hls4ml. Default: resource if --reuse is over 1."),
     "io": (str, "parallel|stream", "On FPGAs: a whole sample at once, or a pixel at a time."),
+    "target": (str, "CPU", "For MLIR: what IREE compiles for, like x86-64-v3 or znver4. Default: host."),
 }
 FLAGS = {
     "channels_last": "Use the NHWC layout.",

@@ -176,6 +176,7 @@ def measure(
     from forerun.collectors.stations import station_named
     from forerun.collectors.timing import Method
     from forerun.measured import Measured, measured_cost
+    from forerun.workloads.mlir.parsing import iree_stack
 
     machine = station_named(device, threads)
     source, parsed = question_of(model, inputs, settings)
@@ -187,8 +188,8 @@ def measure(
         raise ForerunError("Only one device can be measured. Leave out --sharding and --devices.")
     check_value("cache", cache)
     check_value("min_time_s", min_time_s)
-    if parsed.stack not in (None, machine.stack):
-        raise ForerunError(f"This machine runs {machine.stack}, not {parsed.stack}. Leave out --stack.")
+    if parsed.stack not in (None, stack := iree_stack() if source.runtime else machine.stack):
+        raise ForerunError(f"This machine runs {stack}, not {parsed.stack}. Leave out --stack.")
     predicted = _answer(source, machine, parsed, Panel.load(predictor))
     if predicted.fits is False and machine.kind == "cpu":  # the system would swap, or kill the caller
         raise ForerunError(

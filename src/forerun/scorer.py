@@ -65,12 +65,12 @@ class Scorer:
         if isinstance(models, str | Captured) or hasattr(models, "forward") or not isinstance(models, Iterable):
             raise ForerunError("score takes a list of models. Put the one model in a list.")
         cases = [self._case_of(model) for model in models]
-        is_timed = self._cost == LATENCY and self._device.kind != "fpga" and not any(c.graph.generation for c in cases)
+        is_timed = self._cost == LATENCY and not any(case.units or case.graph.generation for case in cases)
         return self._panel.latency.latencies(cases) if is_timed else list(map(self._other_cost, cases))
 
     def _case_of(self, model: Any) -> Case:
         case = (model if isinstance(model, Captured) else self.capture(model))._case
-        if case.device is not self._device and case.device != self._device:
+        if case.device is not self._device and case.device != self._device and not case.settings.target:
             raise ForerunError(
                 f"{model.name} was captured for {case.device.name}, and libraries choose kernels by device. "
                 "Capture it with this scorer."

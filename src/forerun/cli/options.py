@@ -10,7 +10,7 @@ from forerun._setting_help import FLAGS, VALUES
 
 MODEL_HELP = (
     "timm:NAME, torchvision:NAME, hf:REPO, a config.json or its folder, FILE.py:CALLABLE, an ONNX or Keras file, "
-    "an hls4ml configuration, or a saved graph."
+    "an hls4ml configuration, an .mlir file, or a saved graph."
 )
 DEVICE_HELP = "A name from `forerun devices`, cpu, cuda or a TOML file."
 KIND_HELP = "Of a table's devices that have no data sheet."

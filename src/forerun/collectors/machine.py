@@ -116,7 +116,8 @@ class Machine:
     def device(self) -> Device:
         facts, probes = self._facts, self._probes
         if self.kind == "cpu":
-            figures = self._cpu_figures() | {"memory_gib": round(psutil.virtual_memory().total / 2**30, 1)}
+            figures = self._cpu_figures()
+            figures["memory_gib"] = round(psutil.virtual_memory().total / 2**30, 1)
         elif listed := self._in_catalogue():
             # The predictor learned from data sheets, so those stay. The host is this machine's own.
             return replace(listed, launch_us=probes["launch_us"], sources={**listed.sources, "launch_us": _PROBED})

@@ -9,7 +9,7 @@ from typing import Any
 from forerun._text import printable
 from forerun.data.dataset import CARD_HEADER, Dataset
 from forerun.data.measurement import RELATIVE_PERFORMANCE, Measurement
-from forerun.workloads.settings import FPGA_RUNTIMES
+from forerun.workloads.settings import FPGA_RUNTIMES, IREE
 
 _START, _END = "<!-- Forerun rewrites the text from here -->", "<!-- to here. -->"
 _MEASURED = {"designs": "Costs are", "loads": "Relative performance is"}
@@ -93,6 +93,8 @@ def _kind(row: Measurement) -> str:
         return "loads"
     if row.settings.runtime in FPGA_RUNTIMES:
         return "designs"
+    if row.settings.runtime == IREE:
+        return "programs"
     return "kernels" if row.model.startswith("kernel:") else "models"
 
 

@@ -119,9 +119,9 @@ def _of_graphs(rows: Rows, folder: Path, progress: Progress) -> _Columns:
 def _described(folder: Path, row: Measurement, case: Case) -> tuple[str, list[Any]]:
     if not (folder / (name := f"graphs/{case.graph.content_hash}{SUFFIX}")).exists():
         (folder / name).write_bytes(case.graph.to_bytes())
-    if case.is_design:
+    if case.units:
         traffic_bytes = sum(tensor.bytes for tensor in case.graph.tensors)
-        return row.sample_id, [case.flops, traffic_bytes, len(case.blocks), case.graph.step.parameters, name]
+        return row.sample_id, [case.flops, traffic_bytes, len(case.units.unit_of), case.graph.step.parameters, name]
     each = [[count * amount for amount in _amounts(step)] for count, step in steps_of(case)]
     return row.sample_id, [*map(sum, zip(*each, strict=True)), case.graph.step.parameters, name]
 

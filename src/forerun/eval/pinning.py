@@ -97,7 +97,9 @@ def group_of(spec: Spec, row: Measurement) -> str:
 
 
 def _family_of(row: Measurement) -> str:
-    """For breaking errors down. A kernel's or a search space's groups are too many to show."""
+    """For breaking errors down. A kernel's, a search space's or a program's groups are too many to show."""
+    if dialect := re.match(r"mlir:chain\(dialect=(\w+)", row.model):
+        return dialect[1]
     return row.model.partition("(")[0].partition(":")[2] if row.model.startswith(("kernel:", "nas:")) else row.group
 
 

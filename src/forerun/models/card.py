@@ -88,7 +88,7 @@ class Card:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return vocabulary_of(self.regimes[0].runtime)
+        return vocabulary_of(self.regimes[0].runtime if self.regimes else "")
 
     @property
     def has_first_prior(self) -> bool:

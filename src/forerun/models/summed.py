@@ -65,9 +65,7 @@ class SummedPredictor:
         """`device` is the case's, as this predictor knows it."""
         case.require_kernels()
         if case.vocabulary is not self.card.vocabulary:
-            raise ForerunError(
-                f"{self.card.name} has learned nothing that applies to {device.name}. Choose another."
-            )
+            raise ForerunError(f"{self.card.name} has learned nothing that applies to {device.name}. Choose another.")
         card, has_memory = self.card, not set(self.costs).isdisjoint(MEMORY_COSTS)
         problem = case.problem(device, reads_edges(card.family), has_memory, card.has_first_prior)
         return self.ensemble.corrected(problem, card.has_run(device, case.settings.runtime))

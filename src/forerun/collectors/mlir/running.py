@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from forerun.collectors import host, timing
@@ -113,6 +114,8 @@ def _arguments(function: Any) -> Any:
 
 def _filled(shape: tuple[int, ...], element: str) -> NDArray[Any]:
     """Integers are 1, which is safe as an index and as a divisor. Floats are positive, for logarithms and roots."""
+    if 3 * math.prod(shape) * np.dtype(_ELEMENTS[element][1]).itemsize > psutil.virtual_memory().available:
+        raise ForerunError("Its arguments do not fit this machine's memory. Use `forerun predict`.")
     if "f" not in element:
         return np.ones(shape, _ELEMENTS[element][1])
     numbers = np.random.default_rng(0).uniform(0.05, 1, min(_DISTINCT_NUMBERS, math.prod(shape))).astype(np.float32)

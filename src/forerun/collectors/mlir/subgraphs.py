@@ -18,7 +18,8 @@ def subgraphs_of(graph: Graph) -> Iterator[dict[str, Any]]:
     """Each in both layouts, if it holds images."""
     for is_first in (False, True):
         run: list[tuple[_Shape, str]] = []  # each operator's input, and its steps
-        written, storage = (), -1
+        written: _Shape = ()
+        storage = -1
         for call in (call_of(graph, op) for op in graph.ops):
             if not call.inputs or not call.outputs or not work_of(call).launches:
                 continue

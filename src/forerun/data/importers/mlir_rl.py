@@ -18,7 +18,9 @@ from forerun.workloads.mlir.parsing import iree_version
 from forerun.workloads.settings import IREE, Settings, Target
 
 _METHOD = "MLIR's own lowering with no schedule, not IREE; one run, or below 1 ms the median of a few"
-_SETTINGS = Settings(runtime=IREE, target="x86-64-v3")  # upstream names no processor, and plain loops hardly depend on it
+_SETTINGS = Settings(
+    runtime=IREE, target="x86-64-v3"
+)  # upstream names no processor, and plain loops hardly depend on it
 
 
 class Operation(NamedTuple):
@@ -50,7 +52,9 @@ def import_mlir_rl(folder: Path, dataset: Dataset, progress: Progress) -> int:
     for each in operations:
         progress("Reading programs", len(rows), len(operations))
         name = f"mlir-rl:{each.operator}/{each.run}"
-        row = Measurement("mlir-rl", each.run, name, device.name, _SETTINGS, _METHOD, group=each.operator, machine=machine)
+        row = Measurement(
+            "mlir-rl", each.run, name, device.name, _SETTINGS, _METHOD, group=each.operator, machine=machine
+        )
         rows.append(_with_outcome(row, each, dataset))
     return dataset.add(rows)
 

@@ -44,8 +44,8 @@ class TokenNetwork(nn.Module):
 
 
 def log_priors(inputs: Inputs) -> NDArray[Any]:
-    totals = {**inputs.totals, LATENCY: 1e3 * inputs.prior_s @ inputs.problem.counts}
-    return np.log([totals.get(name, 1.0) for name in inputs.outputs])
+    totals = {**inputs.totals, LATENCY: 1e3 * float(inputs.prior_s @ inputs.problem.counts)}
+    return np.asarray(np.log([totals.get(name, 1.0) for name in inputs.outputs]))
 
 
 @lru_cache(maxsize=16)

@@ -87,9 +87,8 @@ def _timing(case: Case, corrected: Corrected) -> Timing:
     call_s = float(problem.host_s.sum())
     total_s = call_s + float(launch_s.sum())
     parts = [(each.place, each.operator, seconds) for each, seconds in zip(launches, launch_s.tolist(), strict=True)]
-    layers = [
-        LayerCost(*named, 1e3 * seconds, seconds / total_s) for *named, seconds in (*parts, ("(the call)", "", call_s))
-    ]  # type: ignore[call-arg, arg-type]
+    parts.append(("(the call)", "", call_s))
+    layers = [LayerCost(place, operator, 1e3 * seconds, seconds / total_s) for place, operator, seconds in parts]
     memory_s = float(launch_s @ problem.features[problem.kernel_of, FEATURES.index("memory_share")]) / 2
     shares = {"compute": 1 - (memory_s + call_s) / total_s, "memory": memory_s / total_s, "launches": call_s / total_s}
     return Timing(shares, tuple(sorted(layers, key=lambda layer: -layer.latency_ms)), times_s)

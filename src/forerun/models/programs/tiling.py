@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
 
 def divisor(size: int, most: int, preferred: int = 1) -> int:
     """The largest up to `most`, and a multiple of `preferred` if there is one."""
-    candidates = (*range(most - most % preferred, 0, -preferred), *range(most, 0, -1))
+    candidates = [*range(most - most % preferred, 0, -preferred), *range(most, 0, -1)]
     return next(each for each in candidates if size % each == 0)
 
 

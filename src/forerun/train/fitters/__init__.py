@@ -25,6 +25,7 @@ _BUILT_IN = {
     "mlp": Family(options.MlpOptions, "network", "mlp:fit"),
     "gnn": Family(options.DeepOptions, "network", "deep:fit_gnn"),
     "transformer": Family(options.DeepOptions, "network", "deep:fit_transformer"),
+    "tokens": Family(options.DeepOptions, "network", "deep:fit_tokens"),
     "flops": Family(options.NoOptions, "options", "baselines:fit_flops", scales_host=True),
     "roofline": Family(options.NoOptions, "options", "baselines:fit_roofline", scales_host=True),
     "lut": Family(options.TableOptions, "options", "baselines:fit_table", scales_host=True),

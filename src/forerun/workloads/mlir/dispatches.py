@@ -150,7 +150,9 @@ def graph_of(program: Program, origin: str) -> Graph:
 def _dispatch(nest: Nest) -> Dispatch:
     tail, result = nest.tail, nest.write.buffer
     is_tiled = nest.kind in ("product", "convolution", "softmax")  # whatever its operands hold
-    reads = [each for each in nest.reads if each.part >= 0 and (is_tiled or each.buffer.role not in ("uniform", "empty"))]
+    reads = [
+        each for each in nest.reads if each.part >= 0 and (is_tiled or each.buffer.role not in ("uniform", "empty"))
+    ]
     accesses, ops = [*reads, nest.write], nest.ops
     bounds, strides = _simplified(nest, accesses)
     footprints = [_footprint(each, nest.bounds) for each in accesses]

@@ -67,7 +67,9 @@ _KNOWN_DIALECTS = (
     *("affine", "arith", "bufferization", "chlo", "complex", "flow", "func", "linalg", "llvm", "math", "memref"),
     *("scf", "shape", "stablehlo", "tensor", "torch", "tosa", "util", "vector"),
 )
-_FOREIGN_CALL = r"= (\w+\.[\w.]+)[ (](%\w+(?:, %\w+)*)\)? (\{[^{}\n]*\} )?: (\([^()\n]*\) -> \w+<\w+>|\w+<\w+>(?=\s*$|\s*\n))"
+_FOREIGN_CALL = (
+    r"= (\w+\.[\w.]+)[ (](%\w+(?:, %\w+)*)\)? (\{[^{}\n]*\} )?: (\([^()\n]*\) -> \w+<\w+>|\w+<\w+>(?=\s*$|\s*\n))"
+)
 _ELEMENTWISE = (
     "add|sub|mul|div|div_unsigned|powf|select|exp|log|abs|ceil|floor|negf|reciprocal|round|sqrt|rsqrt|square|tanh|erf"
 )
