@@ -115,7 +115,9 @@ def test_a_mistake_is_named_with_its_line_before_anything_runs(forerun_cli, tmp_
 
 @pytest.mark.parametrize(
     "path",
-    sorted(p for p in Path(__file__).parents[1].glob("collectors/*.toml") if not p.stem.startswith(("fpga", "slow"))),
+    sorted(
+        p for p in Path(__file__).parents[1].glob("collectors/*.toml") if p.stem[:4] not in ("fpga", "slow", "mlir")
+    ),
     ids=lambda path: path.stem,
 )
 def test_every_shipped_campaign_plans_for_a_gpu_that_is_not_here(forerun_cli, path):

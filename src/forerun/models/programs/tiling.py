@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
 def divisor(size: int, most: int, preferred: int = 1) -> int:
     """The largest up to `most`, and a multiple of `preferred` if there is one."""
     candidates = [*range(most - most % preferred, 0, -preferred), *range(most, 0, -1)]
-    return next(each for each in candidates if size % each == 0)
+    return int(next(each for each in candidates if size % each == 0))
 
 
 def _chunk(size: int, most: int) -> int:

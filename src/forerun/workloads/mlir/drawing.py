@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 
 from forerun.workloads.mlir.writing import TYPES, UnwritableError, write
 from forerun.workloads.mlir.writing.steps import BINARY, UNARY
@@ -167,7 +168,8 @@ KINDS = (
 )
 
 
-def drawn(kind: str, dialect: str, dtype: str, seed: int) -> dict[str, str] | None:
+@lru_cache(maxsize=2**15)  # a campaign is planned twice, and asks for each draw twice
+def drawn(kind: str, dialect: str, dtype: str, seed: int) -> Mapping[str, str] | None:
     """None if no step came of it."""
     _grow(chain := _Chain(dialect, dtype, random.Random(f"{kind}:{dialect}:{dtype}:{seed}")), kind)
     return chain.parameters() if chain.steps else None
