@@ -98,6 +98,7 @@ def test_nothing_overflows_a_phone(page, server, device):
     expect(page.locator(".verdict")).to_be_in_viewport()
     page.click("#more summary")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("[...document.querySelectorAll('.wide')].every(part => part.scrollWidth <= part.clientWidth)")
 
 
 def test_an_upload_can_be_shared_and_its_names_stay_text(page, server, tmp_path):

@@ -100,7 +100,7 @@ function devices({ rows, rank_by: rankBy }, shown, onShow) {
   const cell = (name, cost) => cost && `${written(name, cost.value)}${cost.basis === "extrapolated" ? "*" : "\u2007"}`;
   const price = Object.keys(rows.find((row) => row.price)?.price ?? {}).at(-1);
   const third = price ? FIGURES[price] : "Energy";
-  const columns = [["Device"], ["Latency", "number"], ["90% interval", "drawn"], [third, "number roomy"], ["Memory", "number roomy"], ["Fit", "fit"]];
+  const columns = [["Device"], ["Latency", "number"], ["90% interval", "drawn"], [third, "number roomy"], ["Memory", "number roomy"], ["Fit", "number wraps"]];
   const cellsOf = (row) => {
     const { latency_ms: latency, energy_j: energy, memory_bytes: memory } = row.costs;
     const drawn = latency && bar(latency, end, row.fits === false ? "over" : "");
@@ -113,13 +113,13 @@ function devices({ rows, rank_by: rankBy }, shown, onShow) {
 
 function chips({ rows }, shown, onShow) {
   const names = Object.keys(rows.find((row) => row.chip).chip.shares);
-  const columns = [["Device"], ...names.map((name) => [FIGURES[name], name === "ff" ? "number roomy" : "number"]), ["Fit", "fit"]];
+  const columns = [["Device"], ...names.map((name) => [FIGURES[name], name === "ff" ? "number roomy" : "number"]), ["Fit", "number wraps"]];
   const cellsOf = (row) => [...names.map((name) => (name in row.chip.shares ? percent(row.chip.shares[name]) : "")), verdictWord(row)];
   return section("Devices compared", table(columns, deviceRows(rows, shown, onShow, cellsOf)));
 }
 
 function chipUse({ chip, costs }) {
-  const columns = [["Resource"], ["Used", "number"], ["90% interval", "number"], ["", "drawn roomy"], ["Share", "number"], ["Basis", "number"]];
+  const columns = [["Resource"], ["Used", "number"], ["90% interval", "number wraps"], ["", "drawn roomy"], ["Share", "number"], ["Basis", "number"]];
   const rows = Object.entries(chip.shares).map(([name, share]) => {
     const cost = costs[name];
     const ends = cost.low === cost.high ? "" : `${counted(cost.low)} to ${counted(cost.high)}`;

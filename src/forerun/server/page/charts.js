@@ -104,6 +104,6 @@ export function rooflineChart({ bandwidth_gb_s: bandwidth, peak_tflops: peaks, d
         shape("title", {}, `${label}: ${significant(tflops[at])} TFLOP/s, ${percent(share)} of the time`))));
     return [axes(box, x, y, "FLOPs a byte", "TFLOP/s"), circles, roofs];
   };
-  const meaning = `A dot is a kernel, and its area its share of the time. Under the slope, memory (${bandwidth.toLocaleString("en")} GB/s) is the limit.`;
+  const meaning = `A dot is a kernel, and its area its share of the time. Under the slope, memory (${bandwidth.toLocaleString("en")} GB/s) is the limit; a dot above it is served from the cache.`;
   return [chart("Each kernel's rate against its arithmetic intensity, under the device's roofs", draw), legend(dots), note(meaning)];
 }
