@@ -74,6 +74,7 @@ def test_a_share_of_a_chip(forerun_cli):
         ("latncy_ms<20", "Did you mean latency_ms"),
         ("memory<16", "needs a unit"),
         ("latency_ms<20GiB", "no unit of latency_ms"),
+        ("energy<1MJ", "mega or milli"),
         ("lut<5", "has no lut"),
         ("per_million_samples<1", "Add --price-per-hour"),
     ],

@@ -93,7 +93,7 @@ def test_a_table_gives_a_line_a_row_and_goes_on_after_a_failure(forerun_cli, tmp
 
 def test_a_misspelt_column_is_refused_and_a_foreign_one_reported(forerun_cli, tmp_path):
     table = tmp_path / "rows.csv"
-    table.write_text("model,device,batch_size\ntimm:resnet18,t4,8\n")
+    table.write_text("model,device,bacth\ntimm:resnet18,t4,8\n")
     assert "Did you mean batch" in forerun_cli("predict", "--table", table).error
     table.write_text("model,device,owner\ntimm:resnet18,t4,me\n")
     assert forerun_cli("predict", "--table", table, "--json").json["warnings"][-1].endswith("ignored: owner.")
@@ -123,3 +123,9 @@ def test_help_and_a_repeated_question_import_no_heavy_library():
 
 def test_a_checkpoint_is_told_from_a_model(forerun_cli):
     assert "needs the architecture, not the weights" in forerun_cli("predict", "net.pt", "--device", "l4").error
+
+
+def test_a_table_may_say_gpu_and_batch_size(forerun_cli, tmp_path):
+    (tmp_path / "q.csv").write_text("Model,GPU,Batch size\nchain:mlp(widths=4x4),T4,8\n")
+    answer = forerun_cli("predict", "--table", tmp_path / "q.csv", "--json").json
+    assert (answer["device"], answer["settings"]["batch"]) == ("t4", 8)

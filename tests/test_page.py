@@ -83,7 +83,7 @@ def test_it_works_by_keyboard_alone(page, server):
 
 
 def test_an_fpga_shows_its_chip_use(page, server):
-    page.goto(link(server, model=MLP, device=["xc7z020", "xcu250"], precision="fixed<8,3>", reuse=4))
+    page.goto(link(server, model=MLP, device=["XC7Z020", "U250"], precision="fixed<8,3>", reuse=4))
     lut = forerun.predict(MLP, device="xc7z020", precision="fixed<8,3>", reuse=4).costs["lut"]
     expect(page.get_by_role("row", name="LUT of 53,200")).to_contain_text(f"{lut.value:,}{lut.low:,} to {lut.high:,}")
     expect(page.locator("#answer h3").first).to_have_text("Chip use")

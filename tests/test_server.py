@@ -1,6 +1,7 @@
 """The service's answers and refusals, over HTTP."""
 
 import gzip
+import hashlib
 import http.client
 import json
 import shutil
@@ -17,6 +18,7 @@ from onnx import helper, numpy_helper
 
 import forerun
 from forerun.eval.task import find_task
+from forerun.server.worker import reply_to
 from forerun.workloads.settings import NAMES
 
 ROOT = Path(__file__).parents[1]
@@ -199,6 +201,19 @@ def test_a_config_cannot_point_at_code_or_files(server, config, cause):
     assert cause in refusal(server.upload("/v1/predict", Path("config.json"), device="l4"))
 
 
+@pytest.mark.parametrize("name", ["net.py", "net.yml", "net.json"])
+def test_a_scored_file_is_never_a_model(server, tmp_path, name):
+    Path(name).write_text(text := f"open({str(tmp_path / 'ran')!r}, 'w')")
+    refusal(server.upload("/v1/leaderboard/fpga-exemplar/score", Path(name)))
+    reference = f"upload:{hashlib.sha256(f'{name}{chr(0)}{text}'.encode()).hexdigest()[:32]}/{name}"
+    refusal(server.post("/v1/predict", ROW | {"model": reference}), 404)
+    if name == "net.json":  # which shows that the reference was worked out rightly
+        assert server.upload("/v1/uploads", Path(name)).json() == {"model": reference}
+    else:
+        assert reply_to("predict", {"model": {"file": str(tmp_path / name)}, "device": "l4"})[0] == 415
+    assert not Path("ran").exists()
+
+
 def test_external_data_is_refused(server):
     file = saved_onnx("net.onnx", save_as_external_data=True, size_threshold=0, location="net.data")
     assert "external data, which is not read here" in refusal(server.upload("/v1/predict", file, device="l4"))
@@ -217,10 +232,15 @@ def test_other_sites_and_names_are_refused_without_a_token(server):
         (b'{"model": 1,}', 400, "line 1, column 1"),
         (b"\xff\xff\xff", 400, "not UTF-8"),
         (b"[" * 30 + b"]" * 30, 400, "nests over 20"),
-        (b"[" * 100_000, 400, "nests over 20"),
+        (b"[" * 9000, 400, "nests over 20"),
+        (b"[]" * 20_000, 413, "over 10,000 lists"),
+        (ROW | {"input": "1" + " " * 30_000 + "z"}, 400, "Cannot read the input"),
+        (ROW | {"input": "1 " * 100_000}, 413, "limit for one setting"),
+        (ROW | {"price_per_hour": 10**400}, 400, "--price-per-hour is 1000"),
         ({"device": "l4"}, 400, "needs one model"),
         ({"model": MLP}, 400, "names no device"),
         (ROW | {"bacth": 2}, 400, "Did you mean batch?"),
+        (ROW | {"precision": [None]}, 400, "holds a null"),
         (ROW | {"batch": 0}, 400, "--batch is 0"),
         (ROW | {"batch": [[1]]}, 400, "Give a whole number"),
         (ROW | {"price_per_hour": "cheap"}, 400, "price_per_hour: "),
@@ -244,6 +264,8 @@ def test_limits_of_size(server):
     assert "1 MiB" in refusal(server.post("/v1/predict", data=iter([b" " * 2**19] * 3)), 413)  # no length is declared
     Path("net.onnx").write_bytes(bytes(3 * 2**20))
     assert "may have 2 MiB" in refusal(server.upload("/v1/uploads", Path("net.onnx")), 413)
+    fields = {f"f{number}": "x" * 40_000 for number in range(2)}
+    assert "64 KiB in all" in refusal(server.post("/v1/predict", files={"file": ("a.onnx", "x")}, data=fields), 413)
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=20)
     connection.request("POST", "/v1/predict", headers={"Content-Length": str(2**40)})  # and no body follows
     assert connection.getresponse().status == 413

@@ -1,5 +1,7 @@
 """The service as a process: its token, its queue, and workers that die or overrun."""
 
+import http.client
+import json
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ def question_on(server):
 def test_a_held_worker_stalls_nobody_and_a_killed_one_is_replaced(tmp_path):
     with serving(tmp_path, "--queue", 1) as server, ThreadPoolExecutor(4) as threads:
         row = question_on(server)
+        silent = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=60)
 
         def ask(device):
             return threads.submit(server.post, "/v1/predict", row | {"device": device})
@@ -33,6 +36,11 @@ def test_a_held_worker_stalls_nobody_and_a_killed_one_is_replaced(tmp_path):
         server.wait_until(busy=1)
         second = ask("a100")
         server.wait_until(busy=2, waiting=0)  # the twin shares the first's work
+        leaver = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        leaver.request("POST", "/v1/predict", json.dumps(row | {"device": "h100"}))
+        server.wait_until(waiting=1)
+        leaver.close()
+        server.wait_until(waiting=0)
         queued = ask("h100")
         server.wait_until(waiting=1)
 
@@ -55,6 +63,8 @@ def test_a_held_worker_stalls_nobody_and_a_killed_one_is_replaced(tmp_path):
             worker.kill()
         until(lambda: not server.workers)
         assert ask("h200").result().json()["device"] == "h200"
+        assert silent.recv(1) == b""  # it sent no headers, and was let go
+        silent.close()
         last = server.workers
     assert server.process.returncode == 0
     assert not any(psutil.pid_exists(worker.pid) for worker in last)

@@ -13,11 +13,11 @@ from forerun.collectors.fpga import open_flow, yosys
 from forerun.collectors.fpga.adders import AdderGraph
 from forerun.collectors.fpga.hardware import Hardware
 from forerun.collectors.fpga.simulation import random_samples, simulate
-from forerun.collectors.tools import run_tool
 from forerun.collectors.jobs import is_out_of_memory
 from forerun.collectors.ray_executor import slots_of
 from forerun.collectors.runner import dry_run
 from forerun.collectors.timing import Method, TooSlowError
+from forerun.collectors.tools import run_tool
 from forerun.data.dataset import Dataset
 from forerun.devices import find_device
 from forerun.eval.labels import rows_of

@@ -88,7 +88,7 @@ class Asker:
 
     def suited(self, settings: Settings) -> Settings:
         is_fpga = self.device.kind == "fpga"
-        settings = self.source.on_own_runtime(settings)
+        settings = self.source.completed(settings)
         if not is_fpga and settings.runtime == "eager" and self.source.is_served:
             settings = replace(settings, runtime="serving")
         runtime = (self.panel.fpga_runtime or self.source.choices().runtime) if is_fpga else None

@@ -8,8 +8,9 @@ from typing import Any
 from forerun._asking import Asker
 from forerun._text import in_binary_units, printable
 from forerun.errors import ForerunError
+from forerun.workloads.frontends.saved import with_origin
 from forerun.workloads.graph import SUFFIX
-from forerun.workloads.settings import Settings, flag_of
+from forerun.workloads.settings import Settings, Target, flag_of
 
 USUAL_DEVICE = "a100-sxm-80gb"
 _APPLIED_LATER = ("sharding", "clock_mhz")
@@ -47,7 +48,11 @@ def save_graph(asker: Asker, settings: Settings, out: str | os.PathLike[str]) ->
     if not name or name.endswith(("/", os.sep)) or Path(name).is_dir():
         raise ForerunError(f"--out {name!r} names no file. Give one, like model{SUFFIX}.")
     path = Path(name.removesuffix(".gz").removesuffix(".json").removesuffix(".graph") + SUFFIX)
-    graph = (case := asker.case(settings)).graph
+    if asker.source.runtime:
+        raise ForerunError("An MLIR program is read as it is, so it has no graph to save. Send the file itself.")
+    case = asker.case(settings)
+    target = Target.of(case.device.kind, case.device.capability, case.stack)
+    graph = with_origin(case.graph, asker.suited(settings), target)
     if not graph.generation:
         case.require_kernels()
     try:

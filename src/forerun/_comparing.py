@@ -29,6 +29,9 @@ class _Remembering(Source):
         self.is_served, self.warnings = source.is_served, list[str]()
         self._graphs: dict[Target | str, Graph | ForerunError] = {}
 
+    def completed(self, settings: Settings) -> Settings:
+        return self._source.completed(settings)
+
     def capture(self, settings: Settings, target: Target) -> Graph:
         if not (found := self._graphs.get(target) or self._graphs.get(target.kind)):
             try:

@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from forerun.data.tables import Row, Table
 from forerun.errors import ForerunError
@@ -15,7 +15,7 @@ _LEAST, _MOST = 1e-9, 1e12
 def checked_price(price: Any) -> float | None:
     if price is None:
         return None
-    if isinstance(price, bool) or not isinstance(price, numbers.Real) or not _LEAST <= float(price) <= _MOST:
+    if isinstance(price, bool) or not isinstance(price, numbers.Real) or not _LEAST <= cast(float, price) <= _MOST:
         raise ForerunError(f"--price-per-hour is {price!r:.60}. Give a number above 0, with no currency, like 2.5.")
     return float(price)
 

@@ -58,6 +58,8 @@ class Budget:
                 f"Cannot read the budget {given!r:.80}. Write it in quotes, like 'latency_ms<20', 'memory<16GiB', "
                 "'tokens_per_s>=500' or fits."
             ) from None
+        if re.search(r"M[JW]\b", given):
+            raise ForerunError(f"In the budget {given!r:.80}, M may be mega or milli. Give it in J or W.")
         name, unit = match[1], match[5] or ""
         is_share = name in _OF_CHIP and unit == "%"
         figure, factor = (name, 0.01) if is_share else _figure_and_factor(given, name, unit)

@@ -106,7 +106,7 @@ def run(job: Job, machine: Station) -> Outcome:
         source = source_of(job.model)
         source.require_known()
         is_design = device.kind == "fpga"
-        settings = source.on_own_runtime(job.settings)
+        settings = source.completed(job.settings)
         settings = settings.suited(device.kind, device.name, source.choices().runtime if is_design else None)
         row = replace(row, group=source.family(), settings=with_stack(settings, machine.record))
         if is_design:  # its row gets no precision, which would take the place of each layer's own

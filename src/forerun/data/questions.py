@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forerun.data.measurement import LEADING_COLUMNS, TRAILING_COLUMNS
@@ -31,7 +31,9 @@ def read_question_table(
     path: str | os.PathLike[str], defaults: Mapping[str, Any], also_read: Sequence[str] = ()
 ) -> tuple[Table, list[Question | ForerunError]]:
     defaults = {name: value for name, value in defaults.items() if value is not None}
-    table = read_table(path, required=("model",) if "device" in defaults else ("model", "device"))
+    needs_device = "device" not in defaults
+    # With --device, a gpu column may well be a count or an index.
+    table = _renamed(_read(path, needs_device), {"batch_size": "batch"} | ({"gpu": "device"} if needs_device else {}))
     exported = (*TRAILING_COLUMNS, "details") if "sample_id" in table.columns else ()
     known = (*NAMES, *LEADING_COLUMNS, *exported, *also_read)
     ignored = [column for column in table.columns if column not in known and not names_a_cost(column)]
@@ -49,6 +51,23 @@ def read_question_table(
         except ForerunError as error:
             questions.append(ForerunError(f"Row {row.number}: {error}"))
     return table, questions
+
+
+def _read(path: str | os.PathLike[str], needs_device: bool) -> Table:
+    try:
+        return read_table(path, required=("model", "device")[: 1 + needs_device])
+    except ForerunError as error:
+        if "there is no 'device' column" in str(error) and "'gpu'" in str(error):
+            return read_table(path, required=("model", "gpu"))
+        raise
+
+
+def _renamed(table: Table, synonyms: Mapping[str, str]) -> Table:
+    names = {other: name for other, name in synonyms.items() if other in table.columns and name not in table.columns}
+    if not names:
+        return table
+    rows = (replace(row, cells={names.get(key, key): cell for key, cell in row.cells.items()}) for row in table.rows)
+    return replace(table, columns=tuple(names.get(key, key) for key in table.columns), rows=tuple(rows))
 
 
 def _question(table: Table, row: Row, defaults: Mapping[str, Any], warnings: tuple[str, ...]) -> Question:

@@ -20,7 +20,7 @@ from forerun.server.limits import MIB
 from forerun.server.pages import page_routes
 from forerun.server.pool import Pool
 from forerun.server.service import Service
-from forerun.server.uploads import Uploads
+from forerun.server.uploads import Uploads, model_file_name
 
 _DESCRIPTION = (
     "What a model will cost before you run it. A question's keys are the flags of `forerun predict`, with `_` for `-`, "
@@ -29,13 +29,11 @@ _DESCRIPTION = (
 
 
 def app_of(service: Service, scratch: Path) -> FastAPI:
-    for folder in ("uploads", "empty"):
-        (scratch / folder).mkdir()
-    pool, uploads = (
-        Pool(scratch / "empty", service.limits),
-        Uploads(scratch / "uploads", service.limits.upload_mib * MIB),
-    )
-    desk, bodies = Desk(pool), Bodies(uploads)
+    (empty := scratch / "empty").mkdir()
+    pool, most_bytes = Pool(empty, service.limits), service.limits.upload_mib * MIB
+    # Apart, since an entry's file may have any name, and so must never be reachable as a model.
+    models, entries = Uploads(scratch / "models", most_bytes, model_file_name), Uploads(scratch / "entries", most_bytes)
+    desk, bodies = Desk(pool), Bodies()
     boards = routes.Boards(service, desk)
 
     # The usual docs page fetches its scripts from the internet.
@@ -48,9 +46,9 @@ def app_of(service: Service, scratch: Path) -> FastAPI:
     )
     bearer = [Depends(HTTPBearer(auto_error=False))] if service.token else []  # for the docs: the gate checks it
     for router in (
-        routes.question_routes(service, desk, uploads, bodies),
+        routes.question_routes(service, desk, models, bodies),
         routes.catalogue_routes(service, desk),
-        routes.leaderboard_routes(boards, uploads, bodies),
+        routes.leaderboard_routes(boards, entries, bodies),
     ):
         app.include_router(router, prefix="/v1", responses=described.REFUSALS, dependencies=bearer)
     app.include_router(page_routes(boards))

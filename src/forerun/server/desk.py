@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from cachetools import TTLCache
@@ -13,11 +14,18 @@ from forerun.server.pool import Pool, Reply
 _ENTRY_BYTES = 500  # beside the answer's own
 
 
+@dataclass
+class _Work:
+    task: asyncio.Task[Reply]
+    started: asyncio.Event
+    askers: int = 0
+
+
 class Desk:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._kept: TTLCache[bytes, Reply] = TTLCache(KEPT_ANSWER_BYTES, KEPT_ANSWER_S, getsizeof=_size)
-        self._under_way: dict[bytes, asyncio.Task[Reply]] = {}
+        self._under_way: dict[bytes, _Work] = {}
 
     async def ask(self, job: str, given: dict[str, Any], stamp: Any = None) -> Reply:
         """`stamp` stands for whatever else the answer depends on."""
@@ -25,19 +33,29 @@ class Desk:
         key = hashlib.sha256(line + repr(stamp).encode()).digest()
         if kept := self._kept.get(key):
             return kept
-        if key not in self._under_way:
-            self._under_way[key] = asyncio.create_task(self._work(key, line))
-        return await asyncio.shield(self._under_way[key])  # one asker may leave, and the others stay
-
-    async def _work(self, key: bytes, line: bytes) -> Reply:
+        work = self._under_way.get(key) or self._begin(key, line)
+        work.askers += 1
         try:
-            reply = await self._pool.run(line)
+            return await asyncio.shield(work.task)
         finally:
-            del self._under_way[key]
-        # Not a refusal, whose cause may pass, as when the hub is out of reach. Nor what would crowd out the rest.
-        if reply.status == 200 and _size(reply) < KEPT_ANSWER_BYTES / 4:
-            self._kept[key] = reply
-        return reply
+            # A job that nobody waits for leaves the queue. One that has begun ends, since a retry will want it.
+            work.askers -= 1
+            if not (work.askers or work.started.is_set()) and work.task.cancel():
+                del self._under_way[key]
+
+    def _begin(self, key: bytes, line: bytes) -> _Work:
+        def finish(task: asyncio.Task[Reply]) -> None:
+            if self._under_way.get(key) is work:
+                del self._under_way[key]
+            # Not a refusal, whose cause may pass, as when the hub is out of reach. Nor what would crowd out the rest.
+            reply = None if task.cancelled() or task.exception() else task.result()
+            if reply and reply.status == 200 and _size(reply) < KEPT_ANSWER_BYTES / 4:
+                self._kept[key] = reply
+
+        started = asyncio.Event()
+        work = self._under_way[key] = _Work(asyncio.create_task(self._pool.run(line, started.set)), started)
+        work.task.add_done_callback(finish)
+        return work
 
 
 def _size(reply: Reply) -> int:

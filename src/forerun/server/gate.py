@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.errors import ForerunError
 from forerun.server.limits import (
+    MAX_FIELD_BYTES,
     MAX_JSON_BYTES,
     MAX_SILENCE_S,
     MIB,
@@ -23,7 +24,6 @@ from forerun.server.service import Service
 
 _COOKIE = "forerun_token"  # the page sets it, since a link to the leaderboard cannot bear a header
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
-_FORM_BYTES = 2**16  # a form's fields, beside its file
 _SAFETY_HEADERS = [(b"x-content-type-options", b"nosniff"), (b"referrer-policy", b"same-origin")]
 
 
@@ -86,24 +86,25 @@ class Gate:
     def _limited(self, request: HTTPConnection, receive: Receive) -> Receive:
         """A declared length is refused unread. Any other body is cut off where it passes the limit."""
         if is_form(request):
-            left, what = self._upload_mib * MIB + _FORM_BYTES, f"An upload may have {self._upload_mib:,} MiB"
+            left, what = self._upload_mib * MIB + MAX_FIELD_BYTES, f"An upload may have {self._upload_mib:,} MiB"
             remedy = "Send the graph that `forerun capture` saves, which has no weights."
         else:
             left, what = MAX_JSON_BYTES, f"A JSON body may have {MAX_JSON_BYTES // MIB} MiB"
             remedy = "Send fewer rows, or upload a large config as a file."
-        too_large = RefusalError(413, f"{what}. {remedy}")
+        too_large, has_more = RefusalError(413, f"{what}. {remedy}"), True
         if int(request.headers.get("content-length", 0)) > left:
             raise too_large
 
         async def limited() -> Message:
-            nonlocal left
+            nonlocal left, has_more
             try:
-                async with asyncio.timeout(MAX_SILENCE_S):
+                async with asyncio.timeout(MAX_SILENCE_S if has_more else None):
                     message = await receive()
             except TimeoutError:
                 raise RefusalError(408, f"The body stalled for {MAX_SILENCE_S} s. Send it again.") from None
             if (left := left - len(message.get("body", b""))) < 0:
                 raise too_large
+            has_more = message.get("more_body", False)
             return message
 
         return limited

@@ -7,10 +7,16 @@ from forerun.errors import ForerunError
 MIB = 2**20
 MAX_JSON_BYTES = MIB
 MAX_JSON_DEPTH = 20
+MAX_JSON_CONTAINERS = 10_000  # lists and objects
+MAX_FIELD_BYTES = 2**16  # of all a form's fields
+MAX_KEYS = 200
+MAX_VALUE_BYTES = 2**15  # of one key besides the model, which 4,096 lengths stay within
 MAX_BATCH_ROWS = 256
 MAX_COMPARED = 1024  # devices times points of the sweep, or precisions times reuse factors
 MAX_LAYERS = 1024
 MAX_UPLOADS_AT_ONCE = 8
+MAX_CONNECTIONS = 900  # under the usual limit on open files
+MAX_HEADERS_S = 5
 MAX_SILENCE_S = 30  # of a client, while it sends a body
 KEPT_UPLOADS = 8  # times the limit on one
 KEPT_ANSWER_BYTES = 32 * MIB

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -92,8 +92,10 @@ class Pool:
         busy = len(self._busy)
         return {"workers": self._limits.workers, "busy": busy, "waiting": max(0, self._admitted - busy)}
 
-    async def run(self, job: bytes) -> Reply:
+    async def run(self, job: bytes, on_start: Callable[[], None]) -> Reply:
+        """It may be cancelled until `on_start` is called."""
         async with self._turn():
+            on_start()
             worker = self._idle.pop()
             self._busy.add(worker)
             is_sound = False
@@ -119,7 +121,8 @@ class Pool:
         self._admitted += 1
         try:
             try:
-                await asyncio.wait_for(self._turns.acquire(), limits.timeout_s)
+                async with asyncio.timeout(limits.timeout_s):
+                    await self._turns.acquire()
             except TimeoutError:
                 raise RefusalError(503, f"No worker came free in {limits.timeout_s:g} s. Try again later.") from None
             try:

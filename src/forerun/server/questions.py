@@ -12,7 +12,14 @@ from forerun.data.units import names_a_cost
 from forerun.devices import catalogue
 from forerun.devices.lookup import looks_like_path
 from forerun.errors import ForerunError, did_you_mean
-from forerun.server.limits import MAX_COMPARED, MAX_JSON_DEPTH, RefusalError
+from forerun.server.limits import (
+    MAX_COMPARED,
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_KEYS,
+    MAX_VALUE_BYTES,
+    RefusalError,
+)
 from forerun.server.service import Service
 from forerun.server.uploads import PREFIX, Uploads
 from forerun.workloads.settings import COUNTS, FLAGS, NAMES, Settings
@@ -38,6 +45,10 @@ _MODEL_REMEDY = (
 
 def parsed_json(text: bytes | str, what: str = "The body") -> Any:
     too_deep = ForerunError(f"{what} nests over {MAX_JSON_DEPTH} levels deep, the limit.")
+    # Counted first, since parsing holds up every other request.
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    if raw.count(b"[") + raw.count(b"{") > MAX_JSON_CONTAINERS:
+        raise RefusalError(413, f"{what} has over {MAX_JSON_CONTAINERS:,} lists and objects, the limit.")
     try:
         record = json.loads(text)
     except json.JSONDecodeError as error:
@@ -47,8 +58,8 @@ def parsed_json(text: bytes | str, what: str = "The body") -> Any:
     except RecursionError:
         raise too_deep from None
     level = [record]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        level = [item for value in level for item in _items(value)]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [item for value in level for item in _items(value) if type(item) in (dict, list)]
     if level:
         raise too_deep
     return record
@@ -84,8 +95,10 @@ def vetted(kind: str, row: Any, service: Service, uploads: Uploads) -> Question:
 
 def _filled(row: Mapping[str, Any], known: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """A table's measurements are passed over. Passing over a misspelt setting would answer another question."""
+    if len(row) > MAX_KEYS:
+        raise RefusalError(413, f"The question has {len(row):,} keys, and the limit is {MAX_KEYS}.")
     for key, value in row.items():
-        if (name := key.strip().lower().replace("-", "_")) in known:
+        if (name := key[:100].strip().lower().replace("-", "_")) in known:
             if value not in (None, ""):
                 yield name, value
         elif name != "group" and not names_a_cost(name):
@@ -95,6 +108,10 @@ def _filled(row: Mapping[str, Any], known: tuple[str, ...]) -> Iterator[tuple[st
 
 def _cell(name: str, value: Any) -> Any:
     """A form's fields, like a CSV file's cells, are all text."""
+    if len(repr(value)) > MAX_VALUE_BYTES:
+        raise RefusalError(413, f"{name} has over {MAX_VALUE_BYTES >> 10} KiB, the limit for one setting.")
+    if isinstance(value, list) and None in value:
+        raise ForerunError(f"The list in {name} holds a null. Remove it.")
     try:
         if name in FLAGS:
             return _CELLS.flag(value) if isinstance(value, str | int) else value

@@ -1,24 +1,25 @@
 """The routes under /v1."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 
 from forerun.devices import UnknownDeviceError, catalogue
 from forerun.devices.lookup import catalogue_device
 from forerun.errors import ForerunError, did_you_mean
 from forerun.eval.task import shipped_tasks
 from forerun.server import described
-from forerun.server.bodies import Bodies
+from forerun.server.bodies import Bodies, while_connected
 from forerun.server.desk import Desk
 from forerun.server.gate import json_response
 from forerun.server.limits import MAX_BATCH_ROWS, RefusalError, status_of
 from forerun.server.pool import Reply
 from forerun.server.questions import parsed_json, vetted
 from forerun.server.service import Service
-from forerun.server.uploads import Uploads, model_file_name
+from forerun.server.uploads import Uploads
 
 _QUESTIONS: dict[str, tuple[str, Any]] = {
     "predict": ("Predict one model on one device", described.Prediction),
@@ -27,6 +28,7 @@ _QUESTIONS: dict[str, tuple[str, Any]] = {
     "fit": ("Find the largest batch or length that fits", described.Fit),
     "sweep": ("Sweep an FPGA design's precision and reuse", dict[str, Any]),
 }
+_Task = Annotated[str, Path(examples=["fpga-exemplar"])]
 _Records = list[dict[str, Any]]
 
 
@@ -44,9 +46,21 @@ def question_routes(service: Service, desk: Desk, uploads: Uploads, bodies: Bodi
     async def answer(kind: str, row: Any) -> Reply:
         return await desk.ask(kind, vetted(kind, row, service, uploads), service.predictors_stamp())
 
+    async def in_turn(rows: list[Any]) -> list[bytes]:
+        """So that one batch holds only one worker."""
+        answers = []
+        for row in rows:
+            try:
+                status, body = await answer("predict", row)
+            except ForerunError as error:
+                status, body = status_of(error), json.dumps({"error": str(error)}).encode()
+            answers.append(body if status == 200 else json.dumps(json.loads(body) | {"status": status}).encode())
+            await asyncio.sleep(0)  # a kept answer or a refusal gives other requests no turn by itself
+        return answers
+
     def route_of(kind: str) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
-            return _sent(await answer(kind, await bodies.row(request)))
+            return _sent(await while_connected(request, answer(kind, await bodies.row(request, uploads))))
 
         return route
 
@@ -67,21 +81,12 @@ def question_routes(service: Service, desk: Desk, uploads: Uploads, bodies: Bodi
             )
         if len(rows) > MAX_BATCH_ROWS:
             raise RefusalError(413, f"The batch has {len(rows):,} rows, and the limit is {MAX_BATCH_ROWS}. Split it.")
-        answers: list[bytes] = []
-        for row in rows:  # in turn, so that one batch holds only one worker
-            try:
-                status, body = await answer("predict", row)
-            except ForerunError as error:
-                status, body = status_of(error), json.dumps({"error": str(error)}).encode()
-            answers.append(body if status == 200 else json.dumps(json.loads(body) | {"status": status}).encode())
-            if await request.is_disconnected():
-                break
-        return _joined(answers)
+        return _joined(await while_connected(request, in_turn(rows)))
 
     @router.post("/uploads", openapi_extra=described.UPLOAD_BODY)
     async def upload(request: Request) -> described.Upload:
         """Keep a model's file for several questions. The oldest make way for new ones, and none outlasts the server."""
-        return described.Upload(model=await bodies.file(request, model_file_name))
+        return described.Upload(model=await bodies.file(request, uploads))
 
     return router
 
@@ -131,7 +136,7 @@ class Boards:
         return await self._desk.ask(job, {"task": task, "entries": str(self._service.entries), **given}, stamp)
 
 
-def leaderboard_routes(boards: Boards, uploads: Uploads, bodies: Bodies) -> APIRouter:
+def leaderboard_routes(boards: Boards, entries: Uploads, bodies: Bodies) -> APIRouter:
     router = APIRouter(prefix="/leaderboard", tags=["Leaderboard"])
 
     @router.get("", response_model=_Records)
@@ -142,14 +147,15 @@ def leaderboard_routes(boards: Boards, uploads: Uploads, bodies: Bodies) -> APIR
         return _sent(failed) if failed else _joined([reply.body for reply in replies])
 
     @router.get("/{task}", response_model=dict[str, Any])
-    async def ranking(task: str) -> Response:
+    async def ranking(task: _Task) -> Response:
         boards.require(task)
         return _sent(await boards.ask("board", task))
 
     @router.post("/{task}/score", response_model=dict[str, Any], openapi_extra=described.ENTRY_BODY)
-    async def score(task: str, request: Request) -> Response:
+    async def score(task: _Task, request: Request) -> Response:
         """Check a file of predictions, score it, and say where it would rank. It is not entered."""
         boards.require(task)
-        return _sent(await boards.ask("score", task, file=str(uploads.path_of(await bodies.file(request, str)))))
+        file = entries.path_of(await bodies.file(request, entries))
+        return _sent(await while_connected(request, boards.ask("score", task, file=str(file))))
 
     return router

@@ -1,5 +1,6 @@
 """Listens on a socket until it is stopped."""
 
+import asyncio
 import signal
 import socket
 import sys
@@ -7,16 +8,41 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from forerun.errors import ForerunError
 from forerun.server.app import app_of
 from forerun.server.gate import is_loopback
+from forerun.server.limits import MAX_CONNECTIONS, MAX_HEADERS_S
 from forerun.server.service import Service
 
-_MOST_CONNECTIONS = 900  # under the usual limit on open files
 _GRACE_S = 3
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn waits for headers without end, so silent clients could hold every connection."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._await_headers()
+
+    def on_headers_complete(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+        super().on_headers_complete()
+
+    def _await_headers(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(MAX_HEADERS_S, self.transport.close)
 
 
 def run(service: Service, host: str, port: int, announce: Callable[[str], None]) -> None:
@@ -27,7 +53,9 @@ def run(service: Service, host: str, port: int, announce: Callable[[str], None])
             app_of(service, Path(scratch).resolve()),
             log_level="warning",
             server_header=False,
-            limit_concurrency=_MOST_CONNECTIONS,
+            http=_Protocol,
+            ws="none",
+            limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=_GRACE_S,
         )
         address, port = listener.getsockname()[:2]

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.server.limits import MAX_LAYERS, RefusalError
+from forerun.server.uploads import model_file_name
 from forerun.workloads.frontends import Source, named_source, source_of
 from forerun.workloads.frontends.huggingface import LAYER_COUNTS, HuggingFaceSource, parse_config
 
@@ -30,7 +31,8 @@ def _unvetted(model: Mapping[str, str]) -> Source:
         if source := named_source(model["name"]):
             return source
         raise ForerunError(f"Cannot tell what model {model['name']!r:.200} is. Begin with timm:, torchvision: or hf:.")
-    if (path := Path(model["file"])).suffix.lower() == ".onnx":
+    model_file_name((path := Path(model["file"])).name)  # once more, since `source_of` would run a .py file
+    if path.suffix.lower() == ".onnx":
         from forerun.workloads.frontends.onnx_file import OnnxSource
 
         return OnnxSource(path.name, path, reads_beside=False)

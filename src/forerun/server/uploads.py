@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -35,14 +36,18 @@ def model_file_name(given: str) -> str:
 class Uploads:
     """Each file lies alone in a folder that is named after its content, so its reference cannot be guessed."""
 
-    def __init__(self, folder: Path, most_file_bytes: int) -> None:
+    def __init__(self, folder: Path, most_file_bytes: int, vet_name: Callable[[str], str] = str) -> None:
+        folder.mkdir()
+        self._vet_name = vet_name
         self._folder, self._most_bytes = folder, KEPT_UPLOADS * most_file_bytes
         self._sizes: dict[str, int] = {}  # by reference, the least recently used first
         self._lock = threading.Lock()
 
     def add(self, given_name: str, stream: IO[bytes]) -> str:
-        """The file's reference, which is a MODEL. This blocks."""
-        name = re.sub(r"[^A-Za-z0-9_.+-]", "_", re.split(r"[/\\]", given_name)[-1])[-_LONGEST_NAME:]
+        """The file's reference. This blocks."""
+        name = re.sub(r"[^A-Za-z0-9_.+-]", "_", re.split(r"[/\\]", self._vet_name(given_name[-1000:]))[-1])[
+            -_LONGEST_NAME:
+        ]
         name = name if name.strip(".") else "file"
         digest, size = hashlib.sha256(name.encode() + b"\0"), 0
         try:

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,6 +130,7 @@ class Graph:
     warnings: tuple[str, ...] = ()
     storages: tuple[Storage, ...] = ()  # by `Tensor.storage`; none in a graph of format 1
     generation: Generation | None = None  # if set, the operators are a few of its steps, and stand for the rest
+    origin: Mapping[str, Any] | None = field(default=None, hash=False)  # what `forerun capture` was asked
 
     @cached_property
     def content_hash(self) -> str:
@@ -146,6 +147,7 @@ class Graph:
             "ops": self.ops,
             "storages": self.storages,
             **({"generation": asdict(self.generation)} if self.generation else {}),
+            **({"origin": self.origin} if self.origin else {}),
         }
         return json.dumps(record, separators=(",", ":"), allow_nan=False).encode()
 
@@ -201,7 +203,8 @@ class Graph:
             raise ValueError("malformed storage")
         step = Step(**record["step"])
         generation = Generation.from_dict(record["generation"]) if step.mode == "generate" else None
-        return cls(tensors, ops, step, tuple(record["assumptions"]), tuple(record["warnings"]), storages, generation)
+        notes = tuple(record["assumptions"]), tuple(record["warnings"])
+        return cls(tensors, ops, step, *notes, storages, generation, record.get("origin"))
 
 
 def _frozen(attrs: list[list[Any]]) -> tuple[tuple[str, Any], ...]:

@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean, one_of
@@ -114,6 +114,8 @@ class Settings:
     weight_bits: int | None = None
     tensor_parallel: int | None = None
     target: str | None = None  # the processor that an MLIR program is compiled for
+    # The names that a user gave, whether or not at their defaults. It is no setting.
+    stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -123,7 +125,8 @@ class Settings:
             if name not in NAMES:
                 hint = did_you_mean(name, NAMES) or f" The settings are {', '.join(NAMES)}."
                 raise ForerunError(f"There is no setting {name!r}.{hint}")
-        settings = cls(**{name: _checked(name, value) for name, value in given.items()})
+        stated = frozenset(name for name, value in given.items() if value is not False)  # an absent flag is False
+        settings = cls(**{name: _checked(name, value) for name, value in given.items()}, stated=stated)
         if settings.checkpointing and settings.mode != "train":
             raise ForerunError("Checkpointing only applies to a training step. Add --mode train.")
         if settings.lora_targets and not settings.lora_rank:
@@ -219,7 +222,7 @@ class Settings:
         return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
 
 
-NAMES = tuple(field.name for field in fields(Settings))
+NAMES = tuple(each.name for each in fields(Settings) if each.compare)
 
 
 @dataclass(frozen=True)
@@ -331,7 +334,8 @@ def _checked(name: str, value: Any) -> Any:
 
 def _input_specs(value: Any) -> tuple[InputSpec, ...]:
     if not isinstance(value, list | tuple):
-        value = re.sub(r"\s*([xX:\N{MULTIPLICATION SIGN}])\s*", r"\1", str(value)).replace(";", " ").split()
+        text = " ".join(str(value).split())
+        value = re.sub(" ?([xX:\N{MULTIPLICATION SIGN}]) ?", r"\1", text).replace(";", " ").split()
     elif value and all(isinstance(size, int) for size in value):
         value = [value]
     return tuple(InputSpec.parse(format_shape(spec) if isinstance(spec, list | tuple) else str(spec)) for spec in value)

@@ -18,6 +18,7 @@ let chosen = structuredClone(USUAL);
 
 const hardware = () => form.hardware.value;
 export const hardwareOf = (name) => (catalogue.find((device) => device.name === name)?.kind === "fpga" ? "fpga" : "gpu");
+export const isListed = (name) => catalogue.some((device) => device.name === name);
 const fields = () => [...form.querySelectorAll("[name]:not([type=radio])")];
 const isInUse = (field) => !field.closest("[hidden]");
 

@@ -3,12 +3,11 @@
 import { answerParts } from "./answer.js";
 import { askForToken, call } from "./client.js";
 import { byId, element } from "./dom.js";
-import { fill, form, hardwareOf, read, setUp } from "./form.js";
+import { fill, form, hardwareOf, isListed, read, setUp } from "./form.js";
 
 const SLOW_MS = 1500;
+const KEPT_FOR_GRAPHS = ["model", "device", "price_per_hour", "predictor"]; // a graph fixes the other settings
 let underWay = new AbortController();
-
-const current = () => new URLSearchParams(location.search);
 
 function go(question) {
   const search = `?${question}`.replace(/%(3A|2F|2C|28|29)/g, decodeURIComponent); // easier to read in a message
@@ -42,6 +41,7 @@ async function working(status, work) {
 
 async function compared(row, devices, signal) {
   if (devices.length < 2) return null;
+  if (new Set(devices.map(hardwareOf)).size > 1) throw new Error("FPGAs cannot be compared with GPUs or CPUs. Choose one kind.");
   if (hardwareOf(devices[0]) !== "fpga") return call("v1/compare", { ...row, device: devices }, signal);
   const answers = await call("v1/predict/batch", devices.map((device) => ({ ...row, device })), signal);
   return { rows: answers.map((each, at) => ({ device: devices[at], ...each })) };
@@ -51,6 +51,7 @@ function answer(question, isAsked) {
   const { show, device, ...row } = Object.fromEntries(question);
   const devices = question.getAll("device");
   if (row.input) row.input = question.getAll("input").join(" ").split(/\s+/);
+  document.title = "Forerun";
   byId("welcome").hidden = Boolean(row.model || isAsked);
   return working(row.model ? "Predicting…" : "", async (signal) => {
     if (!row.model && !isAsked) return byId("answer").replaceChildren();
@@ -66,6 +67,8 @@ function answer(question, isAsked) {
       go(question);
     };
     byId("answer").replaceChildren(...answerParts(explained, comparison, { ...row, device: shown }, onShow));
+    const { mode } = explained.prediction.settings; // a captured graph has its own
+    if (!row.mode && mode !== "infer" && row.model.startsWith("upload:")) form.mode.value = mode;
     document.title = `${explained.title} · Forerun`;
     if (isAsked) byId("answer").focus({ preventScroll: true });
     if (isAsked || byId("answer").getBoundingClientRect().top > innerHeight / 2) reveal(byId("answer"));
@@ -84,6 +87,8 @@ function upload(file) {
     body.append("file", file);
     byId("file").value = ""; // so that choosing it again, after an edit, counts as a change
     form.model.value = (await call("v1/uploads", body, signal)).model;
+    if (/\.mlir$/i.test(file.name)) fill(new URLSearchParams({ model: form.model.value, device: "cpu" }));
+    if (/\.gz$/i.test(file.name)) fill(new URLSearchParams([...read()].filter(([name]) => KEPT_FOR_GRAPHS.includes(name))));
     form.requestSubmit();
   });
 }
@@ -93,9 +98,19 @@ async function listModels() {
   byId("models").append(...names.map((value) => element("option", { value })));
 }
 
-function follow() {
-  fill(current());
-  return answer(current(), false);
+/** A link may spell a device in any of the usual ways, and the form knows only the catalogue's names. */
+async function withListedNames(question) {
+  const named = (name) => call(`v1/devices/${encodeURIComponent(name)}`).then((device) => device.name, () => name);
+  const names = await Promise.all(question.getAll("device").map((name) => (isListed(name) ? name : named(name))));
+  question.delete("device");
+  for (const name of new Set(names)) question.append("device", name);
+  return question;
+}
+
+async function follow() {
+  const question = await withListedNames(new URLSearchParams(location.search));
+  fill(question);
+  return answer(question, false);
 }
 
 form.addEventListener("submit", (event) => {

@@ -1,8 +1,9 @@
 """A graph that was captured earlier."""
 
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.workloads.circuit.choices import Choices
@@ -10,47 +11,84 @@ from forerun.workloads.circuit.summary import runtime_of
 from forerun.workloads.frontends.source import Source
 from forerun.workloads.graph import Graph
 from forerun.workloads.mlir.dispatches import TEXT
-from forerun.workloads.settings import NAMES, Settings, Target
+from forerun.workloads.settings import NAMES, Settings, Target, flag_of
+
+_AGAIN = "Capture it again with this --device and --stack."
+
+
+def with_origin(graph: Graph, settings: Settings, target: Target) -> Graph:
+    """For a graph that leaves its model behind, and so has to say itself which question it answers."""
+    return replace(graph, origin={"settings": settings.for_capture().chosen(), "target": asdict(target)})
 
 
 class SavedGraphSource(Source):
     def __init__(self, path: Path) -> None:
         self.name = str(path)
-        self._graph = Graph.load(path)
-        if self._graph.ops and self._graph.ops[0].kind == TEXT:
+        self._graph = graph = Graph.load(path)
+        if graph.ops and graph.ops[0].kind == TEXT:
             raise ForerunError(f"{path} is the graph of an MLIR program. Ask about the program itself.")
-        self.is_served = bool(self._graph.generation and self._graph.generation.stages)
+        self.is_served = bool(graph.generation and graph.generation.stages)
+        try:
+            self._settings = Settings.parse(graph.origin["settings"]) if graph.origin else None
+            self._target = Target(**graph.origin["target"]) if graph.origin else None
+        except (ForerunError, LookupError, TypeError, AttributeError) as error:
+            raise ForerunError(f"{path} is damaged or is not a graph. Capture the model again.") from error
 
     def choices(self) -> Choices:
         return Choices(runtime=runtime_of(self._graph))
 
+    def completed(self, settings: Settings) -> Settings:
+        settings = super().completed(settings)
+        if not self._settings:
+            return settings
+        self._require_own(settings)
+        return replace(settings, **{name: getattr(self._settings, name) for name in self._settings.chosen()})
+
     def capture(self, settings: Settings, target: Target) -> Graph:
-        if (target.kind == "fpga") != bool(runtime_of(self._graph)):
-            raise ForerunError(f"{self.name} was captured for another kind of device. Ask about the model itself.")
-        defaults, settings = Settings(runtime=runtime_of(self._graph) or "eager"), settings.for_capture()
-        own = vars(self._graph.step) | (self._graph.generation.settings if self._graph.generation else {})
-        for name in NAMES:
-            if getattr(settings, name) not in (getattr(defaults, name), own.get(name, ())):
-                raise ForerunError(
-                    f"--{name.replace('_', '-')} was fixed when {self.name} was captured. "
-                    "Leave it out, or ask about the model itself."
-                )
-        graph, foreign = self._graph, _foreign_kernels(self._graph, target)
-        if not foreign or self.is_served:
+        graph, own = self._graph, self._target
+        if (target.kind == "fpga") != bool(runtime_of(graph)) or (own and own.kind != target.kind):
+            raise ForerunError(f"{self.name} was captured for another kind of device. {_AGAIN}")
+        self._require_own(settings)
+        kinds = {op.kind for op in graph.ops}
+        foreign = [] if self.is_served else sorted(kind for kind in kinds if _is_foreign(kind, target))
+        if own and (_loses_fusion(foreign) or (settings.attention == "sdpa" and _gains_fusion(kinds, own, target))):
+            raise ForerunError(f"{self.name} was captured for other attention kernels than would run here. {_AGAIN}")
+        if not foreign:
             return graph
-        warning = (
-            f"The graph was captured for another device or stack: this one would not run {foreign[0]}. "
-            "Capture it again with this --device."
-        )
+        warning = f"The graph was captured for another device or stack: this one would not run {foreign[0]}. {_AGAIN}"
         return replace(graph, step=replace(graph.step, is_guessed=True), warnings=(*graph.warnings, warning))
 
+    def _require_own(self, settings: Settings) -> None:
+        """A dataset's graph has no origin, so of most settings it cannot tell whether the default is its own."""
+        graph, stated, asked = self._graph, settings.stated, settings.for_capture()
+        defaults = Settings(runtime=runtime_of(graph) or "eager")
+        own: dict[str, Any] = {name: getattr(self._settings, name) for name in NAMES if self._settings}
+        own |= vars(graph.step) | (graph.generation.settings if graph.generation else {})
+        for name in NAMES:
+            value = getattr(asked, name)
+            is_open = value in (getattr(defaults, name), getattr(Settings(), name)) and not (
+                name in stated and name in own
+            )
+            if not is_open and value != own.get(name, ()):
+                was = f", as {own[name]}" if isinstance(own.get(name), str | int) and own[name] is not False else ""
+                raise ForerunError(
+                    f"{flag_of(name)} was fixed when {self.name} was captured{was}. "
+                    "Leave it out, or ask about the model itself."
+                )
 
-def _foreign_kernels(graph: Graph, target: Target) -> list[str]:
-    """Those that PyTorch chose for the graph's own target, and cannot choose for this one."""
 
-    def is_foreign(kind: str) -> bool:
-        if fused := re.match(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", kind):
-            return ("cpu" if fused[2] else fused[1]) not in target.attention_kernels
-        return "cudnn" in kind and target.kind == "cpu"
+def _is_foreign(kind: str, target: Target) -> bool:
+    """Whether PyTorch cannot choose this kernel for the target."""
+    if fused := re.match(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", kind):
+        return ("cpu" if fused[2] else fused[1]) not in target.attention_kernels
+    return ("cudnn" in kind and target.kind == "cpu") or (kind == "_safe_softmax" and not target.fallback_in_fp32)
 
-    return sorted(filter(is_foreign, {op.kind for op in graph.ops}))
+
+def _loses_fusion(foreign: list[str]) -> bool:
+    """Unfused attention can take many times the memory. cuDNN's kernel only stands in for another fused one."""
+    return any("attention" in kind and "cudnn" not in kind for kind in foreign)
+
+
+def _gains_fusion(kinds: set[str], own: Target, target: Target) -> bool:
+    has_more = set(target.attention_kernels) - {"cudnn", *own.attention_kernels}
+    return bool(has_more and kinds & {"_softmax", "_safe_softmax"})

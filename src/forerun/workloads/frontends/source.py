@@ -35,8 +35,8 @@ class Source(ABC):
     @abstractmethod
     def capture(self, settings: Settings, target: Target) -> Graph: ...
 
-    def on_own_runtime(self, settings: Settings) -> Settings:
-        """An MLIR program implies IREE, which runs nothing else."""
+    def completed(self, settings: Settings) -> Settings:
+        """With those that the model fixes. An MLIR program implies IREE, which runs nothing else."""
         if self.runtime and settings.runtime not in ("eager", self.runtime):
             raise ForerunError(f"{self.name} runs only with --runtime {self.runtime}. Leave out --runtime.")
         if settings.runtime == IREE != self.runtime:
