@@ -111,14 +111,16 @@ class Boosting:
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    width: Annotated[int, Range(4, 2048, (16, 48), multiple=4)] = 32
+    width: Annotated[int, Range(4, 2048, (16, 48), multiple=4)] = 24
     layers: Annotated[int, Range(1, 12)] = 1  # of each of its two encoders
-    steps: _Steps = 1500
+    steps: _Steps = 1000
     rows_per_step: _RowsPerStep = 64
-    learning_rate: _LearningRate = 0.005
+    learning_rate: _LearningRate = 0.01
     weight_decay: _Penalty = 0.05
-    feature_noise: _Noise = 0.05
-    sparsity: Annotated[float, Range(0, 1)] = 0.001  # a penalty on the linear part's weights
+    feature_noise: _Noise = 0.03
+    # In its place, on features that are the same throughout each group of rows; less where groups outnumber them.
+    group_noise: _Noise = 1.1
+    sparsity: Annotated[float, Range(0, 1)] = 0.003  # a penalty on the linear part's weights
 
 
 @dataclass(frozen=True)

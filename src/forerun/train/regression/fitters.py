@@ -24,6 +24,7 @@ class Lesson(NamedTuple):
     layout: Layout
     inputs: Inputs
     labels: Floats  # on the target's standard scale, less the prior
+    groups: Any  # by row
 
 
 def fit_network(lesson: Lesson) -> Weights:
@@ -41,12 +42,12 @@ def fit_network(lesson: Lesson) -> Weights:
     optimizer = torch.optim.AdamW(
         weights.values(), options.learning_rate, weight_decay=options.weight_decay, fused=True
     )
-    warm_up_steps = _WARM_UP_SHARE * options.steps
+    warm_up_steps, noise = _WARM_UP_SHARE * options.steps, _noise_by_column(lesson)
     for step in range(options.steps):
         share = min(1, (step + 1) / warm_up_steps) * (1 + math.cos(math.pi * step / options.steps)) / 2
         optimizer.param_groups[0]["lr"] = share * options.learning_rate
         rows = random.integers(len(lesson.labels), size=options.rows_per_step)
-        inputs = Inputs(*map(torch.from_numpy, _disturbed(lesson, rows, random)))
+        inputs = Inputs(*map(torch.from_numpy, _disturbed(lesson, rows, noise, random)))
         errors = network(torch, weights, lesson.layout, inputs) - torch.from_numpy(lesson.labels[rows])
         loss = (errors**2 + _SMOOTH_WITHIN**2).sqrt().mean() + options.sparsity * weights["linear"].abs().sum()
         optimizer.zero_grad()
@@ -63,10 +64,20 @@ def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> 
     return random.normal(0, _TOKEN_SIZE if is_token else 0.5 / math.sqrt(shape[-2]), shape)
 
 
-def _disturbed(lesson: Lesson, rows: Any, random: np.random.Generator) -> tuple[Any, Any]:
-    """Each column is moved as a whole, so that the few groups cannot be told apart by their exact values."""
+def _noise_by_column(lesson: Lesson) -> Any:
+    """A machine's figures have only as many values as there are machines, so they are easily learned by heart."""
+    _, firsts, group_of = np.unique(lesson.groups, return_index=True, return_inverse=True)
+    slots, options = lesson.inputs.slots, lesson.options
+    is_fixed = (slots == slots[firsts[group_of]]).all(0) & (len(firsts) < len(slots) / 2)
+    is_fixed = np.logical_and.reduceat(is_fixed, np.cumsum([0, *(column.width for column in lesson.layout.read)])[:-1])
+    group_noise = options.group_noise * min(1, is_fixed.sum() / len(firsts))
+    return np.maximum(options.feature_noise, group_noise * is_fixed).astype(np.float32)
+
+
+def _disturbed(lesson: Lesson, rows: Any, noise: Any, random: np.random.Generator) -> tuple[Any, Any]:
+    """The slots and the steps. Each column is moved as a whole."""
     read = lesson.layout.read
-    shifts = lesson.options.feature_noise * random.standard_normal((len(rows), len(read)), np.float32)
+    shifts = noise * random.standard_normal((len(rows), len(read)), np.float32)
     slots = lesson.inputs.slots[rows] + shifts.repeat([column.width for column in read], 1)
     return slots, lesson.inputs.steps[rows] + shifts[:, None, [column.kind == "trace" for column in read]]
 

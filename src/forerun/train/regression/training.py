@@ -64,7 +64,7 @@ class Examples:
         seen = ~self.in_groups(job.groups)
         given = self.inputs.at(seen), self.target.scale(self.measured[seen]) - self.inputs.prior[seen]
         fit = fitter_of(job.family, of_features=True)
-        weights: Weights = fit(Lesson(job.family, job.options, job.seed, self.layout, *given))
+        weights: Weights = fit(Lesson(job.family, job.options, job.seed, self.layout, *given, self.groups[seen]))
         if not all(np.isfinite(array).all() for array in weights.values()):
             raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate.")
         return weights
