@@ -178,4 +178,5 @@ def _test(card: "Card", out: Path) -> list[str]:
     groups = (("family", "families"), ("group", "groups"))[card.reads_features][count > 1]
     what = "a random test split" if "split" in card.provenance["recipe"] else f"{count:,} test {groups}"
     heading = f"{'MAPE' if is_mape else 'MAE'} on {what}, beside the baselines'"
+    heading += ", which correct the same prior" * bool(card.fitted.get("prior"))
     return [heading, *aligned(rows, range(1, 7), "  "), printable(f"  The parity plot is {out / parity.FILE}")]

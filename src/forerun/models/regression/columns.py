@@ -55,11 +55,14 @@ class Column:
     scale: Scale = Scale()
     levels: tuple[str, ...] = ()  # of a category, the commonest first
     had_gaps: bool = False
+    sway: float = 0.0  # how far another row's value moves the answer, on the target's standard scale
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Column":
         given: dict[str, Any] = {**record, "scale": Scale(**record["scale"]), "levels": tuple(record["levels"])}
-        given |= {end: float(record[end]) for end in ("low", "high")}
+        given |= {end: float(record[end]) for end in ("low", "high", "sway")}
+        if not math.isfinite(given["low"] + given["high"] + given["sway"]):
+            raise ValueError("a feature's range is malformed")
         return cls(**given)
 
     @property
@@ -70,12 +73,12 @@ class Column:
         return own * (not is_constant) + self.had_gaps
 
     def doubt(self, value: Any) -> tuple[str, float] | None:
-        """Why the value is outside training, and by what share of the range."""
+        """Why the value is outside training, and by what share of the range. An unknown one counts as the whole."""
         if value is None:
-            return None if self.had_gaps or not self.width else (f"{self.name} is missing", 0.0)
+            return None if self.had_gaps or not self.width else (f"{self.name} is missing", 1.0)
         if self.kind == "category":
             is_known = category(value) in self.levels
-            return None if is_known else (f"{self.name} is {show(value)}, which is new or rare", 0.0)
+            return None if is_known else (f"{self.name} is {show(value)}, which is new or rare", 1.0)
         number = sum(value) / len(value) if self.kind == "trace" else value
         if self.low <= number <= self.high:
             return None
@@ -119,6 +122,13 @@ class Layout:
     @cached_property
     def traces(self) -> list[Column]:
         return [column for column in self.read if column.kind == "trace"]
+
+    def shuffled(self, inputs: Inputs, column: Column, order: Any) -> Inputs:
+        """With that column's values taken from other rows."""
+        is_own = np.repeat([each is column for each in self.read], [each.width for each in self.read])
+        slots = np.where(is_own, inputs.slots[order], inputs.slots)
+        steps = np.where([each is column for each in self.traces], inputs.steps[order], inputs.steps)
+        return Inputs(slots, steps, inputs.prior)
 
     def inputs(self, rows: Sequence[Features]) -> Inputs:
         """A missing value stands at the centre."""

@@ -21,8 +21,9 @@ Weights = Mapping[str, NDArray[Any]]
 FAMILIES = (*NETWORKS, "trees", "forest", "tree", "mean", "prior")
 _ROWS_AT_ONCE = 128
 _REASONS_SHOWN = 4
-# Judgements: how much wider an interval is outside the training data, and for each further range's width past it.
-_EXTRAPOLATED, _PER_RANGE, _WIDEST = 1.5, 2.0, 6.0
+# Judgements: how many times as wide an interval is outside the training data, and how much it grows on top, in sways
+# of a feature for each width of its range that it lies outside.
+_EXTRAPOLATED, _SWAYS_PER_RANGE, _FARTHEST = 1.5, 2.0, 10.0
 
 
 def outputs_of(family: str, layout: Layout, members: Sequence[Weights], inputs: Inputs) -> Floats:
@@ -68,6 +69,8 @@ class RegressionPredictor:
                 f"{self.card.name} reads features like {self.layout.read[0].name}, and none of them is given. "
                 "Choose another --predictor."
             )
+        if self.layout.prior and self.layout.prior not in row:
+            raise ForerunError(f"{self.layout.prior} is missing, and the answer is a correction of it. Fill it in.")
         for column in self.layout.columns:
             if column.name in row and (kind := kind_of(row[column.name])) != column.kind:
                 raise ForerunError(
@@ -75,11 +78,12 @@ class RegressionPredictor:
                 )
 
     def _estimate(self, row: Features, centre: float) -> Estimate:
-        doubts = [doubt for column in self.layout.columns if (doubt := column.doubt(row.get(column.name)))]
+        found = ((column, column.doubt(row.get(column.name))) for column in self.layout.columns)
+        doubts = [(doubt[0], column.sway * min(doubt[1], _FARTHEST)) for column, doubt in found if doubt]
         doubts.sort(key=lambda doubt: -doubt[1])
-        widening = min(_WIDEST, _EXTRAPOLATED + _PER_RANGE * doubts[0][1]) if doubts else 1
-        below, above = self.card.fitted["reach"]
-        figures = self.target.scale.inverse(centre + widening * np.array([0, -below, above]))
+        unknown = _SWAYS_PER_RANGE * math.hypot(*(size for _, size in doubts))
+        below, above = np.hypot(np.multiply(self.card.fitted["reach"], _EXTRAPOLATED if doubts else 1), unknown)
+        figures = self.target.scale.inverse(centre + np.array([0, -below, above]))
         value, low, high = (figures.clip(0) if self.target.low >= 0 else figures).tolist()
         if self.target.name == RELATIVE_PERFORMANCE:  # only noise puts a measurement above it
             value, low = min(value, 1.0), min(low, 1.0)

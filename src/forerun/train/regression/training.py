@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from forerun.train.summed import Job, member_jobs
 
 _STEPS_WORTH_WORKERS = 1000
 _FEW_GROUPS = 8
+_ROWS_FOR_SWAYS = 64
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,10 @@ def train_regression(
     outputs = np.concatenate(list(map(examples.left_out, folds, members)))
     measured = np.concatenate([examples.measured[examples.in_groups(job.groups)] for job in folds])
     ends = errors_of(np.exp((examples.target.scale(measured) - outputs).clip(-50, 50)).tolist())
+    members = members if is_network else members[-1:]
+    layout = _with_sways(recipe, examples, members)
     # How far the interval reaches below and above, on the target's standard scale.
-    fitted = {"reach": (-math.log(ends.low), math.log(ends.high))} | asdict(examples.layout)
+    fitted = {"reach": (-math.log(ends.low), math.log(ends.high))} | asdict(layout)
     card = Card(
         name=recipe.name,
         family=recipe.family,
@@ -113,4 +116,15 @@ def train_regression(
         provenance=provenance,
         fitted={"validation": {"rows": len(measured)} | examples.errors(measured, outputs)} | fitted,
     )
-    return RegressionPredictor(card, examples.layout, tuple(members if is_network else members[-1:]))
+    return RegressionPredictor(card, layout, tuple(members))
+
+
+def _with_sways(recipe: Recipe, examples: Examples, members: Sequence[Weights]) -> Layout:
+    layout, random = examples.layout, np.random.default_rng(recipe.seed)
+    inputs = examples.inputs.at(random.permutation(len(examples.measured))[:_ROWS_FOR_SWAYS])
+    outputs, order = partial(outputs_of, recipe.family, layout, members), np.roll(np.arange(len(inputs.slots)), 1)
+    usual = outputs(inputs)
+    sways = {each.name: np.abs(outputs(layout.shuffled(inputs, each, order)) - usual).mean() for each in layout.read}
+    return replace(
+        layout, columns=tuple(replace(c, sway=round(float(sways.get(c.name, 0)), 4)) for c in layout.columns)
+    )
