@@ -142,7 +142,7 @@ def test_too_few_rows_or_groups_are_refused(forerun_cli):
 def test_cells_are_read_as_people_write_them():
     Path("t.csv").write_text(
         "\ufeffPart;Clock;L3;Turbo;Load;Score\r\n8480C;2,5 GHz;1 GiB;TRUE;[1, 2.5];1,5\r\n"
-        "8470N;3 GHz;512 MiB;true;[3];2\r\n7763;900 MHz;256 MiB;-;;3\r\n7763;;?;no;;\r\n"
+        "8470N;3 GHz;512 MiB;true;[3];2\r\n7763;900 MHz;256 MiB;-;;3\r\n7763;;?;no;;\r\nTotal;;;;;6,5\r\n"
     )
     rows, notes = read_feature_table("t.csv", "score")
     assert [row.features for row in rows] == [
@@ -151,7 +151,7 @@ def test_cells_are_read_as_people_write_them():
         {"part": "7763", "clock": 0.9, "l3": 256},
     ]
     assert (rows[0].costs, rows[0].details) == ({"score": 1.5}, {"units": {"clock": "GHz", "l3": "MiB"}})
-    assert notes[0] == "These rows have no score, and are left out: 5."
+    assert notes[0].endswith("sum up the others, and are left out: 6.") and notes[1].endswith("are left out: 5.")
 
 
 @pytest.mark.parametrize(

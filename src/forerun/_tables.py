@@ -1,6 +1,7 @@
 """A user's table of measurements, as a dataset or as a recipe."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +41,12 @@ def _read(path: str | os.PathLike[str], device: str | None, kind: str | None) ->
 
     if device is not None:
         locate(device)  # a fault of the flag, not of each row
-    found = read_measurements(path, {"device": device}, locate)
+    try:
+        found = read_measurements(path, {"device": device}, locate)
+    except ForerunError as error:
+        if not re.search("there is no '(model|device)' column", str(error)):
+            raise
+        raise ForerunError(f"{error} To learn one column from the others, add --target COLUMN instead.") from error
     found.notes.extend(
         f"{each.name} is taken as a {each.kind.upper()} with no data sheet." for each in unlisted.values()
     )

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from forerun.workloads.settings import Settings
 
 _IDENTIFIER = re.compile(r"(.*[._@])?(id|uuid|guid|serial|timestamp|date|hostname|url)|#|no\.?|index|row|unnamed:_\d+")
 _EXPORTED = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "details", "family", "series")
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average|median|geomean):?", re.IGNORECASE)
+_MOST_TOTALS = 3
 _NAMES_SHOWN = 12
 
 
@@ -38,6 +41,8 @@ def read_feature_table(
     names = [name for name in names if not any(fnmatchcase(name, pattern) for pattern in ignore)]
     if {"sample_id", "source", "run"} <= set(table.columns):  # Forerun's own export
         names = [name for name in names if name not in _EXPORTED]
+    totals = _totals(table)
+    table = replace(table, rows=table.rows[: len(table.rows) - len(totals)])
     identifiers = list(filter(_IDENTIFIER.fullmatch, names))
     readers = {
         name: Reader.fitting(table, [row.cells.get(name) for row in table.rows])
@@ -76,6 +81,7 @@ def read_feature_table(
     refuse_faults(path, faults)
     categories = [name for name, reader in readers.items() if reader.kind == "category"]
     notes = {
+        f"These rows sum up the others, and are left out: {_listed(totals)}.": totals,
         f"These rows have no {target}, and are left out: {_listed(unlabelled)}.": unlabelled,
         f"These columns are identifiers by their names, and are not read: {_listed(identifiers)}.": identifiers,
         f"These columns are read as categories: {_listed(categories)}.": categories,
@@ -97,6 +103,15 @@ def features_in(table: Table, line: Row, readers: Mapping[str, Reader]) -> dict[
         except ForerunError as error:
             raise ForerunError(f"column {name}: {error}") from error
     return features
+
+
+def _totals(table: Table) -> list[str]:
+    """The numbers of the last rows, if they are labelled like a spreadsheet's totals and no other row is."""
+    is_total = [bool(row.cells) and bool(_TOTAL.fullmatch(str(next(iter(row.cells.values()))))) for row in table.rows]
+    count = sum(is_total)
+    return (
+        [str(row.number) for row in table.rows[-count:]] if 0 < count <= _MOST_TOTALS and all(is_total[-count:]) else []
+    )
 
 
 def _group(line: Row, column: str) -> str:

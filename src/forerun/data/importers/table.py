@@ -36,14 +36,7 @@ class Measurements(NamedTuple):
 
 def read_measurements(path: str | os.PathLike[str], defaults: Mapping[str, Any], locate: Locate) -> Measurements:
     """A faulty cell refuses the whole file: a predictor fitted to the rest would hide the fault."""
-    try:
-        table, questions = read_question_table(path, defaults, also_read=("status", "rebuild", "method"))
-    except ForerunError as error:
-        if "there is no 'model' column" not in str(error):
-            raise
-        raise ForerunError(
-            f"{error} To learn one column from the others, with no model, add --target COLUMN."
-        ) from error
+    table, questions = read_question_table(path, defaults, also_read=("status", "rebuild", "method"))
     try:
         columns, notes = cost_columns(table.columns)
     except ForerunError as error:

@@ -16,7 +16,7 @@ from forerun.models.regression.columns import Column, Floats, Layout, Scale
 from forerun.train.examples import matches
 from forerun.train.recipe import Recipe
 
-_MOST_STEPS, _MOST_LEVELS = 32, 256
+_MOST_STEPS, _MOST_LEVELS, _MOST_SLOTS = 32, 256, 2048
 _HEAVY_TAIL = 10  # the largest value over the median of those that are not zero
 _NAMES_ITS_GROUP = 0.9  # of the rows have a level that no other group has
 _SAME_ORDER = 0.999  # Spearman's correlation with the target
@@ -49,6 +49,12 @@ def layout_of(recipe: Recipe, rows: Sequence[Measurement]) -> tuple[Layout, list
     _require_prior(recipe, layout)
     if not layout.read:
         raise ForerunError("No feature differs between the training rows, so there is nothing to learn from. Add one.")
+    if (slots := sum(column.width for column in layout.read)) > _MOST_SLOTS:
+        widest = max(layout.read, key=lambda column: column.width).name
+        raise ForerunError(
+            f"The features and their categories make {slots:,} inputs, and the limit is {_MOST_SLOTS:,}. "
+            f"Ignore some, such as {widest}."
+        )
     notes = [f"These only name their own row or group, so they are not read: {', '.join(labels)}."] * bool(labels)
     return layout, notes + [
         f"{name} is in the same order as {recipe.target}. If it is known only after measuring, add --ignore {name}."
