@@ -9,8 +9,8 @@ from forerun.workloads.mlir.dispatches import Dispatch
 from forerun.workloads.mlir.nests import OP_CLASSES
 from forerun.workloads.mlir.targets import Isa
 
-CALL_CYCLES = 4000  # into the runtime and back
-_DISPATCH_CYCLES = 2500
+CALL_CYCLES, SUBMISSION_CYCLES = 1000, 4300  # into the runtime and back; and more, if it has any work to hand over
+_DISPATCH_CYCLES = 700
 # For one vector: instructions, cycles, and registers that hold constants. IREE expands functions into polynomials.
 _OPS = {
     "add": (1, 0.5, 0),
@@ -38,6 +38,7 @@ _SOFTMAX = tuple({"add": 3, "extreme": 1, "exp": 2, "div": 1}.get(kind, 0) for k
 _BYTES_PER_CYCLE = ((2**15, 64), (2**20, 32), (2**24, 16), (math.inf, 6))
 _LEAST_SPILLS = 0.3  # a factor on none could never give some
 _ADD_LATENCY = 3
+_LARGEST_MASK = 2048  # lanes
 
 
 class Code(NamedTuple):
@@ -58,15 +59,20 @@ class _Formula(NamedTuple):
     instructions: float
     cycles: float
     constants: float
+    calls: float  # each of which spills every live vector
 
 
-def _formula(counts: Sequence[int], dtype: str, isa: Isa) -> _Formula:
-    """Sixteen-bit floats are widened and narrowed around each operation; before AVX2, f16 by a call for each lane."""
+def _formula(counts: Sequence[int], dtype: str, isa: Isa, lanes: int) -> _Formula:
+    """Sixteen-bit floats are widened and narrowed around each operation. SSE does that, and FMA, by a call a lane."""
     used = [(count, costs) for count, costs in zip(counts, _OPS.values(), strict=True) if count]
     instructions, cycles = (sum(count * costs[at] for count, costs in used) for at in (0, 1))
-    converting = sum(counts) * {"f16": 2 if isa.level > 2 else 40, "bf16": 6}.get(dtype, 0)
-    copying = 1.4 if isa.level < 3 else 1  # SSE overwrites an operand
-    return _Formula(instructions * copying + converting, cycles + converting / 2, sum(costs[2] for _, costs in used))
+    constants, calls = sum(costs[2] for _, costs in used), 0.0
+    converting = sum(counts) * {"f16": 2, "bf16": 6}.get(dtype, 0)
+    if isa.level < 3:
+        instructions *= 1.3  # it overwrites an operand
+        polynomials = sum(count * costs[2] for count, costs in used if costs[2] > 1)
+        calls = lanes * (0.6 * polynomials + converting * (dtype == "f16"))
+    return _Formula(instructions + converting + 6 * calls, cycles + converting / 2 + 7 * calls, constants, calls)
 
 
 def code_of(dispatch: Dispatch, tiling: Tiling, isa: Isa) -> Code:
@@ -79,12 +85,12 @@ def code_of(dispatch: Dispatch, tiling: Tiling, isa: Isa) -> Code:
     rows, columns, depth, _, is_peeled = tiling
     lanes = 1 if tiling.is_scalar else isa.vector_bytes // 4
     vectors = rows.tile * math.ceil(columns.tile / lanes)  # of results, in one pass
-    formula = _formula(_SOFTMAX if dispatch.kind == "softmax" else dispatch.ops, dispatch.dtype, isa)
+    formula = _formula(_SOFTMAX if dispatch.kind == "softmax" else dispatch.ops, dispatch.dtype, isa, lanes)
     body, cycles, live = (_scalar if tiling.is_scalar else _vector)(dispatch, tiling, isa, formula)
-    slowness = 2 if lanes == 16 else 1  # Zen 4 takes a vector of 512 bits in two halves
+    slowness = 1.6 if lanes == 16 else 0.9  # Zen 4 takes a vector of 512 bits in two halves
     work_cycles = passes_of(dispatch, tiling) * cycles * slowness
 
-    after, tail = _formula(dispatch.tail_ops, dispatch.dtype, isa), 0.0
+    after, tail = _formula(dispatch.tail_ops, dispatch.dtype, isa, lanes), 0.0
     if dispatch.tail_trips:
         is_spread = dispatch.tail_trips * dispatch.widths[-1] > dispatch.footprints[-1]
         copies, filled = (columns.tile, lanes) if is_spread else (vectors, min(lanes, columns.tile))
@@ -93,12 +99,13 @@ def code_of(dispatch: Dispatch, tiling: Tiling, isa: Isa) -> Code:
         work_cycles += dispatch.tail_trips / filled * (after.cycles + moves / 2) * slowness
     copies_of_body = 1.0
     if is_peeled:  # what whole tiles leave is done by smaller ones, or one element at a time
-        copies_of_body = math.prod(1 + 0.6 * axis.is_ragged for axis in (rows, columns, depth))
+        copies_of_body = math.prod(1 + 0.4 * axis.is_ragged + 0.7 * axis.is_uneven for axis in (rows, columns, depth))
         alone = 1 - math.prod(1 - axis.left_over * axis.is_uneven for axis in (rows, columns, depth))
-        work_cycles += alone * math.prod(dispatch.bounds) * _ADD_LATENCY
+        work_cycles += alone * math.prod(dispatch.bounds)
     pressure = max(live + formula.constants, vectors + after.constants) / isa.registers
+    pressure += bool(formula.calls or after.calls)
     inner = (body + tail) * copies_of_body
-    spills = _LEAST_SPILLS + 0.1 * inner * min(1, max(0.05, pressure - 0.75))
+    spills = _LEAST_SPILLS + 0.12 * inner * min(1.3, max(0.05, pressure - 0.75))
     spills += 2 * max(0, len(dispatch.bounds) - 4)  # each loop keeps a counter and pointers
     instructions = 12 + 8 * len(dispatch.bounds) + inner + formula.constants + after.constants
     return Code(instructions, spills, work_cycles, memory_cycles, body, tail, pressure)
@@ -114,16 +121,24 @@ def _vector(dispatch: Dispatch, tiling: Tiling, isa: Isa, formula: _Formula) -> 
     rows, columns, depth = tiling[:3]
     lanes, inputs = isa.vector_bytes // 4, range(len(dispatch.widths) - 1)
     across = math.ceil(columns.tile / lanes)
-    strided = 0 if columns.loop is None else sum(dispatch.strides_of(each)[columns.loop] > 1 for each in inputs)
+    strided = 0 if columns.loop is None else sum(dispatch.strides_of(each)[columns.loop] > 1 for each in (*inputs, -1))
     move = _masking(not tiling.is_peeled and (columns.is_ragged or depth.is_ragged or rows.is_ragged), isa)
     if dispatch.kind in ("product", "convolution", "pooling"):
         high, deep = (min(axis.tile, axis.size) for axis in (rows, depth))
         sums, each = high * deep * across, formula.instructions - (isa.level > 2 and dispatch.kind != "pooling")
         loads = deep * across * (move + strided * columns.tile / 2) + high * deep * (isa.level < 4)
         body = sums * each + loads + 2 * high * across * move
-        return body, max(body / 2.5, deep * 4 / (1 + (lanes == 16))), (high + deep) * across + 2
+        # Rows that end inside a register are shuffled lane by lane, and so is a large mask on swapped operands.
+        shuffles = 3 * (high - 1) * columns.tile * (across > 1 and columns.tile % lanes > 0)
+        if dispatch.layout == "nchw" and columns.is_ragged and high * deep * columns.tile >= _LARGEST_MASK:
+            shuffles += 20 * high * deep
+        body += shuffles
+        return body, max(body / 2.5, deep * 4 / (1 + (lanes == 16))), (high + deep) * across + 2 + shuffles / 8
     if depth.tile > 1:  # each row's lanes are added up in order, after a transposition
         sums, sweeps = (2, 4) if dispatch.kind == "softmax" else (1, len(inputs))
+        if "f" not in dispatch.dtype:  # which may be added up in any order
+            body = columns.tile * (formula.instructions + sweeps * move)
+            return body + columns.tile * math.log2(lanes), max(1, body / 2), columns.tile
         body = columns.tile * (formula.instructions + sweeps * move) + sums * move * lanes * (1 + columns.tile / 2)
         return body, max(body / 2.5, columns.tile * formula.cycles, lanes * _ADD_LATENCY / 2), columns.tile + lanes / 2
     if rows.tile > 1:  # a transposition
@@ -141,5 +156,5 @@ def _scalar(dispatch: Dispatch, tiling: Tiling, isa: Isa, formula: _Formula) -> 
             break
         unrolled *= bound
     waits = not dispatch.strides_of(-1)[-1]
-    cycles = max(formula.cycles + len(dispatch.widths) / 3, _ADD_LATENCY * waits, 1)
+    cycles = max(formula.cycles + len(dispatch.widths) / 3, 2.2 * waits * ("f" in dispatch.dtype), 0.8)
     return each * unrolled, cycles, len(dispatch.widths)

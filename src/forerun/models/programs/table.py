@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from forerun.devices import Device
-from forerun.models.programs.code import CALL_CYCLES, Code, code_of
+from forerun.models.programs.code import CALL_CYCLES, SUBMISSION_CYCLES, Code, code_of
 from forerun.models.programs.tiling import Axis, Tiling, tiling_of
 from forerun.models.units import Units
 from forerun.workloads.graph import Graph
@@ -25,7 +25,16 @@ FEATURES = (
     *("sse2", "sse", "avx512", "zen", "f16", "bf16", "integer", "narrow"),
     *(f"{axis}_{name}" for axis in _AXES for name in _OF_AN_AXIS),
     *("loops", "reduced_loops", "trips", "window", "bytes", "written_bytes", "operands", "broadcast", "strided"),
-    *("stride", "stride_alignment", "sums_innermost", "channels_first", "accumulates"),
+    *(
+        "strided_result",
+        "stride",
+        "stride_alignment",
+        "sums_innermost",
+        "channels_first",
+        "multiplier",
+        "sse_masks",
+        "accumulates",
+    ),
     *("tail_operands", "tail_strided", "tail_spread", "tail_share", "body", "pressure", "spills"),
     *("memory_share", "cycles_per_trip", "simple_ops", "tail_simple_ops"),
     *(f"ops_{kind}" for kind in OP_CLASSES[3:]),
@@ -59,7 +68,8 @@ def tabulate(graph: Graph, device: Device, target: str) -> Units:
         unit_of=unit_of,
         edges=edges,
         style=by_family.most_common(1)[0][0] + " with spills" * (sum(code.spills for code in codes) > _SPILLING),
-        call_s=CALL_CYCLES * cycle_s,
+        call_s=(CALL_CYCLES + SUBMISSION_CYCLES * any(each.bounds != (1,) or any(each.ops) for each in dispatches))
+        * cycle_s,
     )
 
 
@@ -67,7 +77,7 @@ def _family(dispatch: Dispatch, tiling: Tiling) -> str:
     match dispatch.kind:
         case "product" if tiling.is_peeled:
             return "peeled_product"
-        case "convolution" | "pooling" if tiling.is_scalar:
+        case "product" | "convolution" | "pooling" if tiling.is_scalar:
             return "scalar_window"
         case "reduction":
             return "row_reduction" if tiling.depth.tile > 1 else "column_reduction"
@@ -123,10 +133,13 @@ def _features(dispatch: Dispatch, tiling: Tiling, code: Code, isa: Isa) -> dict[
         "operands": _log(len(inputs), 3),
         "broadcast": min(2, sum(not each[inner] for each in inputs)),
         "strided": min(2, sum(each[inner] > 1 for each in inputs)),
+        "strided_result": written[inner] > 1,
         "stride": _log(step_bytes, 13) / 3,
         "stride_alignment": _alignment(step_bytes, 12) / 3,
         "sums_innermost": not written[-1],
-        "channels_first": dispatch.is_channels_first,
+        "channels_first": dispatch.layout == "nchw",
+        "multiplier": dispatch.layout == "hwcm",
+        "sse_masks": isa.level < 3 and not tiling.is_peeled and any(axis.is_ragged for axis in tiling[:3]),
         "accumulates": dispatch.accumulates,
         "tail_operands": _log(1 + dispatch.tail_operands, 2),
         "tail_strided": dispatch.tail_is_strided,

@@ -70,6 +70,8 @@ def tiling_of(dispatch: Dispatch, isa: Isa) -> Tiling:
     *_, rows, columns = (Axis(), Axis(), *(axis for axis in axes if written[axis.loop or 0]))
     depth = (Axis(), *(axis for axis in axes if not written[axis.loop or 0]))[-1]
     match dispatch.kind:
+        case "product" if dispatch.layout == "nchw" and 1 not in dispatch.strides_of(0):  # a strided 1 x 1 convolution
+            return Tiling(rows, columns, depth, is_scalar=True)
         case "product":
             return _product(dispatch, isa, rows, columns, depth)
         case "convolution" | "pooling":
@@ -99,8 +101,11 @@ def _product(dispatch: Dispatch, isa: Isa, rows: Axis, columns: Axis, depth: Axi
         wanted = rows.size * -(-columns.size // columns.chunk) / _MOST_WORKGROUPS
         rows = rows._replace(chunk=_chunk(rows.size, min(_WORKGROUP_SIDE, max(8, _floor_power(2 * wanted - 1)))))
     if isa.level < 4:
-        rows = rows._replace(tile=8 if rows.size > 1 else 1)
-        return Tiling(rows, columns._replace(tile=lanes), depth._replace(tile=lanes), is_peeled=True)
+        rows, columns, depth = (
+            axis._replace(tile=min(most, axis.chunk or axis.size))
+            for axis, most in ((rows, 8), (columns, lanes), (depth, lanes))
+        )
+        return Tiling(rows, columns, depth, is_peeled=True)
     high, wide, deep = divisor(rows.size, 8), divisor(columns.size, 32, lanes), divisor(depth.size, 16)
     operand_bytes = (high + wide) * deep * dispatch.widths[0] + high * wide * result_width
     if operand_bytes > isa.registers * isa.vector_bytes:
@@ -117,7 +122,7 @@ def _windowed(dispatch: Dispatch, isa: Isa, axes: list[Axis], plain: Tiling) -> 
         [axis for axis in axes if bool(written[axis.loop or 0]) == is_kept] for is_kept in (True, False)
     )
     mixes_channels = len(reduced) > 2
-    if dispatch.is_channels_first:
+    if dispatch.layout == "nchw":
         rows, depth = (Axis(), *parallel[:-2])[-1], reduced[0] if mixes_channels else depth
         most = (4 if mixes_channels else lanes // 2, min(8, lanes) if mixes_channels else 8)
     else:

@@ -47,7 +47,7 @@ class Dispatch(NamedTuple):
     tail_is_strided: bool
     accumulates: bool
     is_named: bool  # a convolution or a pooling in a layout that IREE has a strategy for
-    is_channels_first: bool
+    layout: str  # of such an operator: "nchw", "hwcm" (depthwise with a multiplier) or ""
     written_bytes: int
 
     def strides_of(self, operand: int) -> Sizes:
@@ -177,7 +177,7 @@ def _dispatch(nest: Nest) -> Dispatch:
         is_named=nest.kind in ("convolution", "pooling")
         and nest.operator.endswith(_STRATEGIES)
         and not nest.is_generalised,
-        is_channels_first="_nc" in nest.operator,
+        layout="nchw" if "_nc" in nest.operator else "hwcm" * nest.operator.endswith("hwcm"),
         written_bytes=written_bytes,
     )
 
@@ -198,9 +198,11 @@ def _simplified(nest: Nest, accesses: Sequence[Access]) -> tuple[Sizes, list[Siz
     """Except in loops as written, the result's dimensions come first, outermost first, and then the reduced ones."""
     columns = zip(nest.bounds, *(each.strides for each in accesses), strict=True)
     loops = [(bound, [abs(stride) for stride in strides]) for bound, *strides in columns if bound > 1]
-    if nest.kind != "loops":
-        order = (lambda loop: not loop[1][-1]) if nest.kind != "elementwise" else (lambda loop: -loop[1][-1])
-        loops.sort(key=order) if nest.kind != "softmax" else None
+    if nest.kind == "elementwise":  # IREE walks a lone input in its own order, unless it is only moved
+        leader = 0 if nest.ops and len(accesses) == 2 and all(strides[0] for _, strides in loops) else -1
+        loops.sort(key=lambda loop: -loop[1][leader])
+    elif nest.kind not in ("loops", "softmax"):
+        loops.sort(key=lambda loop: not loop[1][-1])
     merged = loops[:1]
     for bound, strides in loops[1:]:
         outer_bound, outer = merged[-1]

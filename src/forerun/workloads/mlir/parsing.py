@@ -11,8 +11,9 @@ from typing import Any
 from forerun.errors import ForerunError
 from forerun.workloads.mlir.spelling import Respelled
 
-MAX_NESTING = 200  # of brackets; the parser is recursive
+MAX_NESTING = 100  # brackets, or terms of an expression: the parser is recursive
 _READS_PER_CONTEXT = 2000  # a context never frees a type or a constant
+_NO_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
 _MISSING = 'MLIR needs IREE. In the checkout, run: pip install ".[mlir]"'
 
 
@@ -99,13 +100,12 @@ def _located(error: Any, text: Respelled, origin: str) -> str:
 
 
 def _require_shallow(text: Respelled, origin: str) -> None:
-    if sum(map(text.text.count, "([{<-")) <= MAX_NESTING:
+    if sum(map(text.text.count, "([{<+-*")) + text.text.count("mod") + text.text.count("div") <= MAX_NESTING:
         return
-    depth = 0
-    brackets = re.sub(r'"(?:[^"\\\n]|\\.)*+"|//.*|->|[<>]=', "", text.text).encode().translate(None, _NO_BRACKETS)
-    for bracket in brackets:
+    depth, code = 0, re.sub(r'"(?:[^"\\\n]|\\.)*+"|//.*|->|[<>]=', "", text.text)
+    for bracket in code.encode().translate(None, _NO_BRACKETS):
         if (depth := max(0, depth + (1 if bracket in b"([{<" else -1))) > MAX_NESTING:
             raise ForerunError(f"{origin} nests brackets over {MAX_NESTING} deep, the limit. Flatten it.")
-
-
-_NO_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
+    for expression in (each for each in re.split("[,:=]", code) if len(each) > MAX_NESTING):
+        if len(re.findall(r"[-+*]|mod |div ", expression)) > MAX_NESTING:
+            raise ForerunError(f"{origin} has an expression of over {MAX_NESTING} terms, the limit. Shorten it.")

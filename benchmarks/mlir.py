@@ -1,0 +1,113 @@
+"""The MLIR predictor's errors and speed.
+
+python benchmarks/mlir.py entries          each entry of the mlir task, from its stored predictions
+python benchmarks/mlir.py mlir-rl FOLDER   the shipped predictor on MLIR-RL's timings, of which it learned nothing
+python benchmarks/mlir.py speed [COUNT]    a warm prediction against a compilation, in processor time
+"""
+
+import csv
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import spearmanr
+
+import forerun
+from forerun._text import aligned
+from forerun.collectors.mlir.compiling import compile_command
+from forerun.data.importers.mlir_rl import operations_in
+from forerun.eval.labels import labels_of, rows_of
+from forerun.eval.task import find_task
+from forerun.train.examples import each_row
+from forerun.workloads.frontends import source_of
+from forerun.workloads.frontends.mlir import MlirSource
+
+ENTRIES = Path(__file__).parents[1] / "eval/entries/mlir"
+WARM_UP = 10
+
+
+def show(lines):
+    print("\n".join(aligned(lines, right=range(1, len(lines[0])))))
+
+
+def entries():
+    task = find_task("mlir")
+    labels = labels_of(task)
+    spills = labels["spills"]
+
+    def spills_error(predicted):
+        rmse = np.sqrt(np.mean((predicted - spills) ** 2))
+        return f"{rmse:.0f} ({rmse / np.ptp(spills):.1%})"
+
+    lines = [["Entry", "Latency: Spearman", "median error", "Instructions: Spearman", "median error", "Spills: RMSE"]]
+    lines[0].append("In the intervals")
+    for folder in sorted(ENTRIES.iterdir()):
+        with (folder / "predictions.csv").open() as file:
+            by_id = {row.pop("sample_id"): row for row in csv.DictReader(file)}
+        rows = [by_id[key] for key in task.test.sample_id]
+        given, cells = {name: np.array([float(row[name]) for row in rows]) for name in rows[0]}, [folder.name]
+        for cost in ("latency_ms", "instructions"):
+            error = np.median(np.abs(given[cost] - labels[cost]) / labels[cost].clip(1e-9))
+            cells += [f"{spearmanr(given[cost], labels[cost])[0]:.3f}", f"{error:.0%}"]
+        inside = ((given[f"{cost}_low"] <= true) & (true <= given[f"{cost}_high"]) for cost, true in labels.items())
+        lines.append([*cells, spills_error(given["spills"]), " ".join(f"{each.mean():.0%}" for each in inside)])
+    median = np.median([row.costs["spills"] for row in each_row(rows_of(task, "train"))])
+    show([*lines, ["the median", "", "", "", "", spills_error(median), ""]])
+    print(f"{len(spills)} programs, with {spills.min():.0f} to {spills.max():.0f} spills")
+
+
+def mlir_rl(folder):
+    found = defaultdict(list)
+    for each in operations_in(Path(folder)):
+        answers = (
+            forerun.predict(MlirSource(each.run, text), device="cpu", target="x86-64-v3").costs["latency_ms"].value
+            for text in (each.as_loops, each.as_linalg)
+        )
+        row = (each.latency_ms, *answers)
+        for name in (each.operator, f"all of {each.run.partition('/')[0]}", "all"):
+            found[name].append(row)
+    lines = [["", "Rows", "Loops: Spearman", "measured / predicted", "linalg: Spearman", "measured / predicted"]]
+    for name, rows in sorted(found.items()):
+        measured, *forms = np.array(rows).T
+        cells = [(f"{spearmanr(measured, form)[0]:.3f}", f"{np.median(measured / form):.1f}") for form in forms]
+        lines.append([name, str(len(rows)), *cells[0], *cells[1]])
+    show(lines)
+
+
+def children_s():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def speed(count=60):
+    """Each program is new to the process, and is read from its file. IREE compiles no function on memrefs."""
+    rows = sorted(each_row(rows_of(find_task("mlir"), "test")), key=lambda row: row.sample_id)
+    programs = ((source_of(row.model).text, row.settings.target) for row in rows)
+    chosen, times_s = [each for each in programs if "memref" not in each[0]][: WARM_UP + int(count)], []
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder) / f"{number}.mlir" for number in range(len(chosen))]
+        for file, (text, target) in zip(files, chosen, strict=True):
+            file.write_text(text)
+            start_s = time.process_time()
+            forerun.predict(file, device="cpu", target=target)
+            times_s.append([time.process_time() - start_s])
+        for file, (_, target), own in list(zip(files, chosen, times_s, strict=True))[WARM_UP:]:
+            start_s = children_s()
+            subprocess.run(compile_command(target, file, file.with_suffix(".vmfb")), check=True, capture_output=True)
+            own.append(children_s() - start_s)
+    predicting_s, compiling_s = np.array(times_s[WARM_UP:]).T
+    ratios = compiling_s / predicting_s
+    print(f"Predicting {1e3 * predicting_s.mean():.1f} ms, compiling {1e3 * compiling_s.mean():.0f} ms, on average")
+    print(
+        f"In all {compiling_s.sum() / predicting_s.sum():.0f} times faster; the median {np.median(ratios):.0f}, ",
+        end="",
+    )
+    print(f"the least {ratios.min():.0f}")
+
+
+if __name__ == "__main__":
+    {"entries": entries, "mlir-rl": mlir_rl, "speed": speed}[sys.argv[1]](*sys.argv[2:])
