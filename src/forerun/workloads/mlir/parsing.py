@@ -14,6 +14,10 @@ from forerun.workloads.mlir.spelling import Respelled
 MAX_NESTING = 100  # brackets, or terms of an expression: the parser is recursive
 _READS_PER_CONTEXT = 2000  # a context never frees a type or a constant
 _NO_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
+_ELEMENTWISE = re.compile(
+    r"linalg\.elementwise\s*<(\w+)>(?:(?!ins\b)[^%]){0,2000}ins\s*(\([^()]*\)\s*outs\s*\([^()]*\))"
+)
+_ON_INTEGERS = ("add", "sub", "mul", "div", "max", "min", "square", "select")  # how their names start
 _MISSING = 'MLIR needs IREE. In the checkout, run: pip install ".[mlir]"'
 
 
@@ -67,6 +71,7 @@ def parsed(text: Respelled, origin: str) -> Iterator[Any]:
     """The module, which is not to be used afterwards."""
     ir = bindings()
     _require_shallow(text, origin)
+    _require_fitting_elements(text, origin)
     with _PARSER.lock:
         try:
             module = ir.Module.parse(text.text, _PARSER.context())
@@ -97,6 +102,18 @@ def _located(error: Any, text: Respelled, origin: str) -> str:
         "Print it with --mlir-print-op-generic" if is_foreign else f"Correct it, as IREE {iree_version()} spells MLIR"
     )
     return f"{origin}: {cause.partition(' (tried')[0].partition('. Available')[0].rstrip('. ')}. {remedy}."
+
+
+def _require_fitting_elements(text: Respelled, origin: str) -> None:
+    """The parser crashes on these."""
+    for match in _ELEMENTWISE.finditer(text.text) if "linalg.elementwise" in text.text else ():
+        kind, elements = match[1], set(re.findall(r"<(?:[\d?]+x)*([a-z]\w*)", match[2]))
+        allowed = [r"b?f\d\w*"] * ("unsigned" not in kind) + ["i8|i16|i32|i64"] * kind.startswith(_ON_INTEGERS)
+        allowed += ["i1"] * (kind in ("add", "mul", "select"))
+        if wrong := sorted(each for each in elements if not re.fullmatch("|".join(allowed), each)):
+            before = text.text[: match.start()]
+            line, column = text.original_place(before.count("\n") + 1, len(before) - before.rfind("\n"))
+            raise ForerunError(f"{origin}, line {line}, column {column}: {kind} takes no {wrong[0]}. Convert it first.")
 
 
 def _require_shallow(text: Respelled, origin: str) -> None:
