@@ -135,7 +135,7 @@ def _vector(dispatch: Dispatch, tiling: Tiling, isa: Isa, formula: _Formula) -> 
         body += shuffles
         return body, max(body / 2.5, deep * 4 / (1 + (lanes == 16))), (high + deep) * across + 2 + shuffles / 8
     if depth.tile > 1:  # each row's lanes are added up in order, after a transposition
-        sums, sweeps = (2, 4) if dispatch.kind == "softmax" else (1, len(inputs))
+        sums, sweeps = (2, 4 + 20 * (move > 2)) if dispatch.kind == "softmax" else (1, len(inputs))
         if "f" not in dispatch.dtype:  # which may be added up in any order
             body = columns.tile * (formula.instructions + sweeps * move)
             return body + columns.tile * math.log2(lanes), max(1, body / 2), columns.tile
