@@ -36,6 +36,8 @@ assert tuple(_OPS) == OP_CLASSES
 _SOFTMAX = tuple({"add": 3, "extreme": 1, "exp": 2, "div": 1}.get(kind, 0) for kind in OP_CLASSES)
 # Up to so many bytes in use, one core moves so many a cycle.
 _BYTES_PER_CYCLE = ((2**15, 64), (2**20, 32), (2**24, 16), (math.inf, 6))
+FRESH_PAGES_BYTES = 2**25  # from which the allocator maps a result anew for each call, and every page faults
+_REACH_BYTES, _LINE_BYTES, _MISS_CYCLES = 2**21, 64, 3  # what the cache and the TLB hold of a strided walk
 _LEAST_SPILLS = 0.3  # a factor on none could never give some
 _ADD_LATENCY = 3
 _LARGEST_MASK = 2048  # lanes
@@ -75,9 +77,27 @@ def _formula(counts: Sequence[int], dtype: str, isa: Isa, lanes: int) -> _Formul
     return _Formula(instructions + converting + 6 * calls, cycles + converting / 2 + 7 * calls, constants, calls)
 
 
+def step_bytes(dispatch: Dispatch, loop: int) -> int:
+    """The largest that any operand takes in one trip."""
+    return max(dispatch.strides_of(operand)[loop] * width for operand, width in enumerate(dispatch.widths))
+
+
+def innermost(tiling: Tiling) -> int:
+    loop = None if tiling.is_scalar else tiling.columns.loop if tiling.depth.loop is None else tiling.depth.loop
+    return -1 if loop is None else loop
+
+
+def overreach(dispatch: Dispatch, tiling: Tiling) -> float:
+    """By how many doublings the innermost loop, if it skips through memory, goes beyond what stays at hand."""
+    step = step_bytes(dispatch, loop := innermost(tiling))
+    return min(4, math.log2(max(1, step * dispatch.bounds[loop] / _REACH_BYTES))) * (step > _LINE_BYTES)
+
+
 def code_of(dispatch: Dispatch, tiling: Tiling, isa: Isa) -> Code:
     moved_bytes = sum(dispatch.footprints[:-1]) + dispatch.tail_bytes + dispatch.written_bytes
     memory_cycles = moved_bytes / next(rate for most, rate in _BYTES_PER_CYCLE if moved_bytes <= most)
+    if dispatch.written_bytes >= FRESH_PAGES_BYTES and dispatch.kind != "loops":
+        memory_cycles += 2 * dispatch.written_bytes
     if dispatch.kind == "transfer":
         return Code(0, 0, 0, memory_cycles)
     if dispatch.kind == "unknown":
@@ -88,7 +108,10 @@ def code_of(dispatch: Dispatch, tiling: Tiling, isa: Isa) -> Code:
     formula = _formula(_SOFTMAX if dispatch.kind == "softmax" else dispatch.ops, dispatch.dtype, isa, lanes)
     body, cycles, live = (_scalar if tiling.is_scalar else _vector)(dispatch, tiling, isa, formula)
     slowness = 1.6 if lanes == 16 else 0.9  # Zen 4 takes a vector of 512 bits in two halves
-    work_cycles = passes_of(dispatch, tiling) * cycles * slowness
+    walked = depth if depth.loop is not None and not tiling.is_scalar else columns
+    work_cycles = passes_of(dispatch, tiling) * (
+        cycles * slowness + _MISS_CYCLES * walked.tile * overreach(dispatch, tiling)
+    )
 
     after, tail = _formula(dispatch.tail_ops, dispatch.dtype, isa, lanes), 0.0
     if dispatch.tail_trips:

@@ -10,11 +10,12 @@ from forerun.models.costs import LATENCY, floor_of, within_limits
 from forerun.models.ensemble import Corrected
 from forerun.models.predictor import Cost, Estimate, LayerCost, Timing
 from forerun.models.programs.table import COSTS, FAMILIES, FEATURES
-from forerun.models.uncertainty import Spread, beyond_range
+from forerun.models.uncertainty import Spread
 from forerun.workloads.mlir.dispatches import launches_of, unknown_operators
 from forerun.workloads.mlir.targets import stand_in_for
 
 _OTHER_PROCESSOR = math.log(1.8)
+_LARGER = math.log(1.6)
 _OTHER_TUNING = math.log(1.3)
 _OTHER_VERSION = math.log(1.5)
 _OTHER_STYLE = math.log(1.5)
@@ -36,11 +37,12 @@ def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[
     for name in learned:
         costs[name], own = _cost(card.about(name), name, case, corrected)
         reasons.setdefault("; ".join(own), []).append(name.removesuffix("_ms"))
-    warnings = [
-        f"{' and '.join(names).capitalize()} {'is' if names == ['latency'] else 'are'} extrapolated: {why}."
-        for why, names in reasons.items()
-        if why
-    ]
+    warnings = []
+    for why, (*others, last) in reasons.items():
+        subject = f"{', '.join(others)} and {last}" if others else last
+        warnings += [f"{subject.capitalize()} {'is' if subject == 'latency' else 'are'} extrapolated: {why}."] * bool(
+            why
+        )
     how = (
         f"Compiled by {case.stack} for {case.target}, with default flags. The call runs on one thread, "
         "warmed up. Instructions and spills are counted in the code, however often they run."
@@ -55,9 +57,11 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
         return Cost(0, 0, 0, "analytical"), ()
     shares, target, dtype = parts / parts.sum(), case.target, case.graph.step.precision
     nearest = min(card.regimes, key=lambda regime: (regime.precision != problem.step.precision, -regime.errors.high))
+    is_elsewhere = is_time and not card.has_seen(problem.device)
+    is_larger = corrected.value(name) > card.valid_range.get(name, (0, math.inf))[1]
     gaps = {
-        f"{problem.device.name} is not in the training data": _OTHER_PROCESSOR
-        * (is_time and not card.has_seen(problem.device)),
+        f"{problem.device.name} is not in the training data": _OTHER_PROCESSOR * is_elsewhere,
+        "the program is larger than any that was measured": _LARGER * is_larger,
         f"{target} is taken for {stand_in_for(target)}": _OTHER_TUNING * (stand_in_for(target) != target),
         f"the measurements are of {nearest.stack}": _OTHER_VERSION * (nearest.stack != problem.stack),
         "no program of this kind was measured": _OTHER_STYLE * (nearest.precision != problem.step.precision),
@@ -69,10 +73,8 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
     reasons = [reason for reason, gap in gaps.items() if gap]
     reasons += ["some dispatches are unlike any that were measured"] * (unfamiliar_share > _NOTABLE_SHARE)
     gap = math.hypot(*gaps.values(), _UNFAMILIAR_DISPATCH * unfamiliar_share)
-    spread = Spread(nearest.errors.low, nearest.errors.high, ()).joined(
-        Spread(math.exp(-gap), math.exp(gap), (*reasons,))
-    )
-    spread = spread.joined(beyond_range(card, {key: problem.sizes[key] for key in ("launches", *["flops"] * is_time)}))
+    doubt = Spread(math.exp(-gap), math.exp(gap), tuple(reasons))
+    spread = Spread(nearest.errors.low, nearest.errors.high, ()).joined(doubt)
     unknown_share = float(shares @ (problem.family == FAMILIES.index("unknown")))
     factors = (1, spread.low, max(spread.high, _UNKNOWN_WORK_FACTOR * unknown_share))
     value, low, high = (within_limits(name, (corrected.value(name) + floor) * factor - floor) for factor in factors)

@@ -6,7 +6,16 @@ from collections import Counter
 import numpy as np
 
 from forerun.devices import Device
-from forerun.models.programs.code import CALL_CYCLES, SUBMISSION_CYCLES, Code, code_of
+from forerun.models.programs.code import (
+    CALL_CYCLES,
+    FRESH_PAGES_BYTES,
+    SUBMISSION_CYCLES,
+    Code,
+    code_of,
+    innermost,
+    overreach,
+    step_bytes,
+)
 from forerun.models.programs.tiling import Axis, Tiling, tiling_of
 from forerun.models.units import Units
 from forerun.workloads.graph import Graph
@@ -97,7 +106,7 @@ def _alignment(size: int, most: int) -> int:
 
 def _of_axis(axis: Axis) -> tuple[float, ...]:
     is_odd = bool(axis.tile & (axis.tile - 1))
-    sizes = _log(axis.size, 9) / 2, _log(axis.tile), _alignment(axis.size, 6) / 2
+    sizes = _log(axis.size, 10) / 2, _log(axis.tile), _alignment(axis.size, 6) / 2
     return (*sizes, is_odd, axis.is_ragged, axis.is_uneven, 2 * axis.left_over, _log(axis.passes, 5) / 2)
 
 
@@ -106,8 +115,7 @@ def _features(dispatch: Dispatch, tiling: Tiling, code: Code, isa: Isa) -> dict[
     inner = -1 if tiling.is_scalar or tiling.columns.loop is None else tiling.columns.loop
     inputs = [dispatch.strides_of(operand) for operand in range(len(dispatch.widths) - 1)]
     # Walking memory in large steps of a power of two uses few of a cache's sets.
-    walked = -1 if tiling.depth.loop is None or tiling.is_scalar else tiling.depth.loop
-    step_bytes = max((each[loop] for each in inputs for loop in (inner, walked)), default=0) * dispatch.widths[0]
+    step = max(step_bytes(dispatch, loop) for loop in (inner, innermost(tiling)))
     reduced = [bound for bound, stride in zip(bounds, written, strict=True) if not stride]
     ops = zip(OP_CLASSES[3:], dispatch.ops[3:], dispatch.tail_ops[3:], strict=True)
     return {
@@ -128,14 +136,16 @@ def _features(dispatch: Dispatch, tiling: Tiling, code: Code, isa: Isa) -> dict[
         "reduced_loops": min(3, len(reduced)),
         "trips": _log(trips, 22) / 3,
         "window": _log(math.prod(reduced) / tiling.depth.size, 6) / 2,
-        "bytes": _log(sum(dispatch.footprints) + dispatch.tail_bytes, 25) / 2,
+        "bytes": _log(sum(dispatch.footprints) + dispatch.tail_bytes, 26) / 2,
         "written_bytes": _log(dispatch.written_bytes, 25) / 2,
         "operands": _log(len(inputs), 3),
         "broadcast": min(2, sum(not each[inner] for each in inputs)),
         "strided": min(2, sum(each[inner] > 1 for each in inputs)),
         "strided_result": written[inner] > 1,
-        "stride": _log(step_bytes, 13) / 3,
-        "stride_alignment": _alignment(step_bytes, 12) / 3,
+        "stride": _log(step, 14) / 3,
+        "stride_alignment": _alignment(step, 13) / 3,
+        "overreach": overreach(dispatch, tiling) / 2,
+        "fresh_pages": dispatch.written_bytes >= FRESH_PAGES_BYTES,
         "sums_innermost": not written[-1],
         "channels_first": dispatch.layout == "nchw",
         "multiplier": dispatch.layout == "hwcm",

@@ -145,7 +145,7 @@ def _as_tosa_1(match: re.Match[str]) -> str:
             f"dense<[{', '.join(numbers)}]> : tensor<{len(numbers)}xindex>",
             f"!tosa.shape<{len(numbers)}>",
         )
-    if not constants and not before:
+    if not (constants or before or given):
         return match[0]
     given.pop("nan_mode", None)
     for key, kind in (("mode", "resize_mode"), ("rounding_mode", "rounding_mode")):
