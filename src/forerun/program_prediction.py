@@ -32,4 +32,5 @@ class ProgramPrediction(Prediction):
         return []
 
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
-        return [("Costliest dispatches", self._layer_rows())] if self.layers else []
+        rows = [[name.replace("other layer", "other part"), *cells] for name, *cells in self._layer_rows()]
+        return [("Costliest dispatches", rows)] if rows else []
