@@ -73,6 +73,23 @@ def test_what_does_not_apply_is_refused(forerun_cli, arguments, said):
     assert said in forerun_cli(*arguments).error
 
 
+def test_tables_hold_programs_as_questions_and_as_measurements(forerun_cli, tmp_path):
+    (table := tmp_path / "t.csv").write_text(
+        f"model,device,target,latency_ms,spills\n{EXAMPLE},i9-10940x,znver3,0.02,0\n"
+    )
+    header, line = forerun_cli("predict", "--table", table).out.splitlines()[:2]
+    assert header.split()[-3:-1] == ["Instructions", "Spills"]
+    assert line.split()[-3] == f"{costs(EXAMPLE, 'znver3')['instructions'].value:,}"
+    assert forerun_cli("data", "import", table, "--out", tmp_path / "rows").status == 0
+    (row,) = Dataset(tmp_path / "rows").rows()
+    assert row.is_usable and row.settings.chosen() == {"runtime": "iree", "stack": "iree-3.14", "target": "znver3"}
+
+
+def test_the_service_takes_an_mlir_file(server):
+    served = server.upload("/v1/predict", EXAMPLE, device="i9-10940x", target="znver3").json()
+    assert served["costs"] == forerun.predict(EXAMPLE, device="i9-10940x", target="znver3").to_dict()["costs"]
+
+
 def test_answers_follow_size_target_and_form():
     small, large = (costs(chain(f"{size}x{size}", f"matmul.{size}")) for size in (128, 512))
     assert 30 < large["latency_ms"].value / small["latency_ms"].value < 130
@@ -153,7 +170,7 @@ def test_the_dataset_is_large_and_varied_and_its_names_write_what_was_measured(r
     usable = {row.model: row for row in rows if row.is_usable}
     assert len(usable) >= 3000 and len({row.settings.target for row in usable.values()}) == 6
     texts = "".join(source_of(model).text for model in sorted(usable)[::10])
-    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "TEXTS"
+    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "6f416ee1771fb5da"
     assert [source["name"] for source in load_predictor("iree").card.provenance["sources"]] == ["mlir"]
 
 

@@ -134,6 +134,8 @@ class Asker:
         amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens} if timing and not is_program else {}
         doubts = [warning for estimate in estimates[1:] for warning in estimate.warnings]
         warnings = (*memory.warnings, *graph.warnings, *doubts, *self._warnings)
+        own_settings: dict[str, Any] = {"optimizer": "own"} if self.source.has_own_optimizer else {}
+        own_settings |= {"batch": case.settings.batch or 1, "precision": step.precision} if is_program else {}
         return make(
             workload=Workload(
                 name=self.source.name,
@@ -142,7 +144,7 @@ class Asker:
                 flops=flops_of(case),
             ),
             device=self.device.name,
-            settings=case.settings.to_dict() | ({"optimizer": "own"} if self.source.has_own_optimizer else {}),
+            settings=case.settings.to_dict() | own_settings,
             costs=dict(sorted(costs.items(), key=lambda item: item[0] != LATENCY)),
             throughput={name: 1e3 * amount / costs[LATENCY].value for name, amount in amounts.items() if amount},
             time_shares=timing.time_shares if timing else {},

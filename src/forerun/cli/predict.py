@@ -43,6 +43,7 @@ _DESIGN_COSTS = {
     "Interval": "interval_cycles",
 }
 _DESIGN_HEADER = ["Model", "Device", "Runtime", "Precision", "Reuse", *_DESIGN_COSTS, "Fit", "Notes"]
+_PROGRAM_HEADER = ["Model", "Device", "Target", *_HEADER[5:8], "Instructions", "Spills", "Notes"]
 
 
 @with_settings
@@ -116,9 +117,10 @@ def _predict_table(
     from forerun import api
     from forerun.design_prediction import DesignPrediction
     from forerun.generation_prediction import GenerationPrediction
+    from forerun.program_prediction import ProgramPrediction
 
     results, failed = sys.stdout, False
-    rows, generations, designs = [_HEADER], [_GENERATION_HEADER], [_DESIGN_HEADER]
+    rows, generations, designs, programs = [_HEADER], [_GENERATION_HEADER], [_DESIGN_HEADER], [_PROGRAM_HEADER]
     latest = rows  # a row that fails stays after the one before it
     notes: dict[str, int] = {}
     every_check: list[Check] = []
@@ -138,6 +140,9 @@ def _predict_table(
                 designs.append([*_design_row(answer), marks])
             elif isinstance(answer, ForerunError):
                 latest.append(["failed", *[""] * (len(latest[0]) - 2), marks])
+            elif isinstance(answer, ProgramPrediction):
+                counts = (f"{answer.costs[n].value:,}" if n in answer.costs else "" for n in ("instructions", "spills"))
+                (latest := programs).append([*cells[:2], answer.settings["target"], *cells[5:8], *counts, marks])
             elif isinstance(answer, GenerationPrediction):
                 (latest := generations).append([*_generation_row(answer), *cells[5:], marks])
             else:
@@ -146,6 +151,7 @@ def _predict_table(
         footnotes = [f"[{number}] {printable(note)}" for note, number in notes.items()]
         parts = [_lines(rows, (3, 5, 6, 8)), _lines(generations, (3, 4, 5, 7, 8, 9, 10, 11, 13))]
         parts.append(aligned(designs, range(4, 11)) * (len(designs) > 1))
+        parts.append(aligned(programs, (3, 6, 7)) * (len(programs) > 1))
         print_lines([line for part in (*parts, footnotes) if part for line in ("", *part)][1:])
     if failed:
         raise typer.Exit(1)

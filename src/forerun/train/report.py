@@ -39,7 +39,8 @@ def regime_errors(regime: tuple[str, ...], ratios: Mapping[tuple[str, ...], list
     borrowed = errors_of([ratio for key in lenders for ratio in ratios[key]])
     if not own:
         return borrowed
-    low, high = np.quantile(own, _ENDS).round(4).tolist()  # so that other regimes cannot hide this one's misses
+    ends = np.quantile(own, _ENDS)  # so that other regimes cannot hide this one's misses
+    low, high = ends.clip(np.exp(-_WIDEST_LOG), np.exp(_WIDEST_LOG)).round(4).tolist()
     return Errors(borrowed.rows, errors_of(own).mape_percent, min(low, borrowed.low), max(high, borrowed.high))
 
 

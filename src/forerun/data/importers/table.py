@@ -19,6 +19,10 @@ from forerun.data.tables import Row, Table
 from forerun.data.units import SHARES, CostColumn, cost_columns
 from forerun.devices import Device
 from forerun.errors import ForerunError, one_of
+from forerun.workloads.frontends import is_program
+from forerun.workloads.mlir.parsing import iree_stack
+from forerun.workloads.mlir.targets import named_target
+from forerun.workloads.settings import IREE
 
 # From a cell of the device column to the device, and to its stack where the row names none.
 Locate = Callable[[str], tuple[Device, str]]
@@ -92,7 +96,10 @@ def _measurement(
     if status is Status.OK and rebuild is Rebuild.EXACT and not costs:
         raise ForerunError(f"{one_of(each.name for each in columns)} is empty. Fill it in, or remove the row.")
     device, stack = locate(question.device)
-    settings = question.settings.suited(device.kind, device.name)
+    settings = question.settings
+    if is_program(question.model):
+        settings, stack = replace(settings, runtime=IREE, target=named_target(settings.target)), iree_stack()
+    settings = settings.suited(device.kind, device.name)
     if settings.runtime in ("hls4ml", "vivado") and not settings.stack:
         raise ForerunError("the tool's version is not given. Add a stack column, with a value like vitis-2023.2.")
     if settings.runtime == "serving" and not settings.stack:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.frontends.builtin import builtin_source
+from forerun.workloads.frontends.builtin import PROGRAMS, builtin_source
 from forerun.workloads.frontends.hub import fetch_config
 from forerun.workloads.frontends.huggingface import HuggingFaceSource, read_config
 from forerun.workloads.frontends.keras import is_keras_json, source_of_files
@@ -20,9 +20,10 @@ from forerun.workloads.frontends.source import Source
 from forerun.workloads.frontends.zoos import TimmSource, TorchvisionSource
 from forerun.workloads.graph import SUFFIX
 
-__all__ = ["Source", "named_source", "source_of"]
+__all__ = ["Source", "is_program", "named_source", "source_of"]
 
 _HLS4ML_CONFIG = "hls4ml_config.yml"  # in a project's folder
+_MLIR_FILE = re.compile(r"(.+\.mlir)(?::([^/\\]*))?", re.IGNORECASE)  # and a function
 _FORMS = (
     "timm:NAME, torchvision:NAME, hf:REPO, a Hugging Face config.json or its folder, "
     "an .onnx, .keras, .h5 or .mlir file, Keras JSON, an hls4ml .yml configuration, or FILE.py:CALLABLE"
@@ -42,7 +43,7 @@ def source_of(model: Any, examples: Any = None) -> Source:
         return named
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", spec):
         return FileSource(spec, Path(match[1]).expanduser(), match[2] or "", examples)
-    if match := re.fullmatch(r"(.+\.mlir)(?::([^/\\]*))?", spec, re.IGNORECASE):
+    if match := _MLIR_FILE.fullmatch(spec):
         from forerun.workloads.frontends.mlir import file_source
 
         return file_source(spec, Path(os.path.expanduser(match[1])), match[2] or "", examples)  # noqa: PTH111
@@ -73,6 +74,11 @@ def source_of(model: Any, examples: Any = None) -> Source:
                 "builds the model, and give it as FILE.py:CALLABLE; for a Hugging Face model, give its config.json."
             )
     raise ForerunError(f"Cannot tell what model {spec!r} is.{_suggestion(spec)} Use {_FORMS}.")
+
+
+def is_program(spec: str) -> bool:
+    """Whether a MODEL is MLIR, without opening it."""
+    return spec.strip().lower().startswith(PROGRAMS) or bool(_MLIR_FILE.fullmatch(spec.strip()))
 
 
 def named_source(spec: str, examples: Any = None) -> Source | None:
