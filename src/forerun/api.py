@@ -233,8 +233,8 @@ def _asker(
     panel = Panel.load(predictor)
     known = list(panel.chosen.card.devices.values())
     # A device with no data sheet is the predictor's own, so if that is all it knows there is no other to mean.
-    place = known[0] if device is None and len(known) == 1 and not known[0].has_data_sheet else None
-    place = place if device is None else place_of(device, panel)
+    usual = known[0] if len(known) == 1 and not known[0].has_data_sheet else None
+    place = usual if device is None else place_of(device, panel)
     source, parsed = question_of(model, inputs, settings)
     return Asker(source, place or place_of(own_part(source)), panel), parsed
 

@@ -1,6 +1,6 @@
 """Where a step's time goes: by layer, and by what limits it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def by_layer(
 ) -> tuple[LayerCost, ...]:
     """A launch costs the host's time while the device is waiting, and the device's time otherwise."""
     launch_s = times.total_s[schedule.kernel_of] * path.on_device + problem.host_s * path.on_host
-    layers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    layers: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     total_s = float(launch_s.sum())
     if problem.runtime == "serving" and graph.step.parameters and path.on_host.any():  # scheduling is no layer's work
         layers["(engine)"]["host"] = float(problem.host_s @ path.on_host)
@@ -40,7 +40,7 @@ def by_layer(
         op = graph.ops[position]
         layers[op.module or ("(optimizer)" if op.phase == "optimizer" else "(top level)")][op.kind] += seconds
     costs = [
-        LayerCost(name, kinds.most_common(1)[0][0], kinds.total() * 1e3, kinds.total() / total_s)
+        LayerCost(name, max(kinds, key=kinds.__getitem__), sum(kinds.values()) * 1e3, sum(kinds.values()) / total_s)
         for name, kinds in layers.items()
     ]
     return tuple(sorted(costs, key=lambda layer: -layer.latency_ms))

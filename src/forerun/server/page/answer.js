@@ -119,14 +119,15 @@ function chips({ rows }, shown, onShow) {
 }
 
 function chipUse({ chip, costs }) {
-  const columns = [["Resource"], ["Used", "number"], ["90% interval", "number wraps"], ["", "drawn roomy"], ["Share", "number"], ["Basis", "number"]];
+  const columns = [["Resource"], ["Used", "number"], ["90% interval", "number wraps"], ["", "drawn roomy"], ["Share", "number"], ["Basis", "number roomy"]];
   const rows = Object.entries(chip.shares).map(([name, share]) => {
     const cost = costs[name];
     const ends = cost.low === cost.high ? "" : `${counted(cost.low)} to ${counted(cost.high)}`;
     const label = [FIGURES[name], " ", element("small", {}, `of ${counted(chip.available[name])}`)];
-    return { cells: [label, counted(cost.value), ends, bar(cost, chip.available[name], share > 1 ? "whole over" : "whole"), percent(share), basis(cost.basis)] };
+    return { cells: [label, `${counted(cost.value)}${cost.basis === "extrapolated" ? "*" : ""}`, ends, bar(cost, chip.available[name], share > 1 ? "whole over" : "whole"), percent(share), basis(cost.basis)] };
   });
-  return section("Chip use", table(columns, rows), note(`This imitates ${chip.imitates}. BRAM is in blocks of ${chip.bram_kb} Kb.`));
+  const doubt = Object.keys(chip.shares).some((name) => costs[name].basis === "extrapolated") ? " * Extrapolated." : "";
+  return section("Chip use", table(columns, rows), note(`This imitates ${chip.imitates}. BRAM is in blocks of ${chip.bram_kb} Kb.${doubt}`));
 }
 
 function designLayers({ layers }) {

@@ -1,0 +1,123 @@
+"""The steps of training that differ with what a predictor reads. `pipeline` takes any of them through the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from forerun._progress import Progress
+from forerun.models.card import Card
+from forerun.models.power import PowerLaw
+from forerun.models.predictor import Predictor
+from forerun.train import scoring, tabular
+from forerun.train.corpus import Corpus, corpus_of
+from forerun.train.examples import Rows, each_row, only
+from forerun.train.memory import train_memory
+from forerun.train.power import train_power
+from forerun.train.recipe import Recipe
+from forerun.train.regression.training import Examples, train_regression
+from forerun.train.report import provenance
+from forerun.train.splits import Split, split_each_set, split_groups
+from forerun.train.summed import train_summed
+from forerun.train.tuning import Tuning
+from forerun.train.utilisation import train_utilisation
+
+SPECIALISTS: dict[str, Callable[[Recipe, Rows, Split, Progress], Predictor]] = {
+    "memory": train_memory,
+    "utilisation": train_utilisation,
+}
+
+
+class Learner(ABC):
+    def __init__(self, recipe: Recipe, rows: Rows, progress: Progress) -> None:
+        self._recipe, self._progress = recipe, progress
+        self.split = split = self._split_of(rows)
+        self._seen = only(rows, lambda row: row.group not in split.test)
+        self._kept_back = only(rows, lambda row: row.group in split.test)  # only `score` reads their labels
+        self.notes: list[str] = []
+        self.curves: list[list[float]] = []
+
+    @property
+    @abstractmethod
+    def examples(self) -> Corpus | Examples:
+        """The rows outside the test, as the family reads them."""
+
+    @abstractmethod
+    def fit(self, tuning: Tuning | None) -> Any: ...
+
+    @abstractmethod
+    def score(self, predictor: Any) -> tuple[list[scoring.Scored], Card]:
+        """Its answers for the test, and its card with their errors."""
+
+    def power_law(self) -> PowerLaw | None:
+        return None
+
+    def _split_of(self, rows: Rows) -> Split:
+        recipe, groups = self._recipe, (row.group for row in each_row(rows))
+        return split_groups(groups, recipe.test_share, recipe.folds, recipe.seed, recipe.test_groups)
+
+    def _origin(self, tuning: Tuning | None) -> dict[str, Any]:
+        """For the card. The recipe takes the tuned options from here on."""
+        if tuning:
+            self._recipe = replace(self._recipe, options=tuning.options)
+        origin = provenance(self._recipe, each_row(self._seen), self.split.test)
+        return origin | ({"tuning": tuning.to_dict()} if tuning else {})
+
+
+class FromFeatures(Learner):
+    @cached_property
+    def examples(self) -> Examples:
+        return Examples.of(self._recipe, list(each_row(self._seen)))
+
+    def fit(self, tuning: Tuning | None) -> Any:
+        origin = self._origin(tuning)
+        predictor = train_regression(self._recipe, self.examples, self.split, origin, self._progress)
+        self.notes += self.examples.notes
+        return predictor
+
+    def score(self, predictor: Any) -> tuple[list[scoring.Scored], Card]:
+        scored = scoring.score_features(predictor, self.examples, list(each_row(self._kept_back)), self._progress)
+        return scored, replace(predictor.card, metrics=scoring.metrics_of(scored, with_mae=True))
+
+
+class FromGraphs(Learner):
+    @cached_property
+    def examples(self) -> Corpus:
+        return corpus_of(self._seen, self._recipe.costs, self._progress)
+
+    def fit(self, tuning: Tuning | None) -> Any:
+        predictor = self._fitted(tuning)
+        self.notes += [
+            f"{device} is not learned: all of its rows are in test families. Measure more families on it, or change "
+            "--seed."
+            for device in sorted({row.device for row in each_row(self._kept_back)} - predictor.card.devices.keys())
+        ]
+        return predictor
+
+    def score(self, predictor: Any) -> tuple[list[scoring.Scored], Card]:
+        scored = scoring.score(predictor, self.examples, self._kept_back, self._progress)
+        card = replace(predictor.card, metrics=scoring.metrics_of(scored), valid_range=self.examples.valid_range)
+        return scored, card
+
+    def power_law(self) -> PowerLaw | None:
+        return train_power(self._recipe, self._seen, self._progress)
+
+    def _fitted(self, tuning: Tuning | None) -> Predictor:
+        origin = self._origin(tuning)
+        predictor, self.curves, resumed = train_summed(self._recipe, self.examples, self.split, origin, self._progress)
+        self.notes += ["It went on from the checkpoints of an earlier run."] * resumed
+        return predictor
+
+
+class Specialist(FromGraphs):
+    """A family with a trainer of its own, for fixed costs."""
+
+    def __init__(self, recipe: Recipe, rows: Rows, progress: Progress) -> None:
+        super().__init__(recipe, tabular.teaching_rows(recipe, rows), progress)
+
+    def _split_of(self, rows: Rows) -> Split:
+        return split_each_set(each_row(rows), self._recipe.test_share, self._recipe.folds, self._recipe.seed)
+
+    def _fitted(self, tuning: Tuning | None) -> Predictor:
+        return SPECIALISTS[self._recipe.family](self._recipe, self._seen, self.split, self._progress)
