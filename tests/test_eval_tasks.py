@@ -33,6 +33,7 @@ DIGESTS = {
     "gemm-kernels": "3b6a11b00ece67581d42",
     "gpu-utilisation": "3020b77243f303fcfbe4",
     "llm-generation": "af8fb341e0358a4de158",
+    "mlir": "9d2f23c609e1b270bed8",
     "slowdown": "dd6dae00274f2bdd8b1f",
     "training-memory": "f9c83fb77e89eb87e9e3",
     "unseen-gpu": "00d687aba02eba804bf9",
