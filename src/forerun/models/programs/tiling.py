@@ -121,7 +121,7 @@ def _windowed(dispatch: Dispatch, isa: Isa, axes: list[Axis], plain: Tiling) -> 
     parallel, reduced = (
         [axis for axis in axes if bool(written[axis.loop or 0]) == is_kept] for is_kept in (True, False)
     )
-    mixes_channels = len(reduced) > 2
+    mixes_channels = len(reduced) > 2 or dispatch.layout == "wcf"
     if dispatch.layout == "nchw":
         rows, depth = (Axis(), *parallel[:-2])[-1], reduced[0] if mixes_channels else depth
         most = (4 if mixes_channels else lanes // 2, min(8, lanes) if mixes_channels else 8)

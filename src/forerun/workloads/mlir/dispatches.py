@@ -26,6 +26,8 @@ _DTYPES = {
     "i1": "bool",
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
+_STRATEGIES = ("nhwc_hwcf", "nchw_fchw", "nhwc_hwc", "nhwc_hwcm", "nwc_wcf", "nwc_wc", "_sum", "_max", "_min")
+_LAYOUTS = {"_nc": "nchw", "_hwcm": "hwcm", "_wcf": "wcf"}  # by a part of the operator's name
 _PRECISIONS = {"f16": "fp16", "f32": "fp32", "f64": "fp64"}
 
 
@@ -47,7 +49,7 @@ class Dispatch(NamedTuple):
     tail_is_strided: bool
     accumulates: bool
     is_named: bool  # a convolution or a pooling in a layout that IREE has a strategy for
-    layout: str  # of such an operator: "nchw", "hwcm" (depthwise with a multiplier) or ""
+    layout: str  # of such an operator: "nchw", "hwcm" (depthwise with a multiplier), "wcf" (one-dimensional) or ""
     written_bytes: int
 
     def strides_of(self, operand: int) -> Sizes:
@@ -177,12 +179,9 @@ def _dispatch(nest: Nest) -> Dispatch:
         is_named=nest.kind in ("convolution", "pooling")
         and nest.operator.endswith(_STRATEGIES)
         and not nest.is_generalised,
-        layout="nchw" if "_nc" in nest.operator else "hwcm" * nest.operator.endswith("hwcm"),
+        layout=next((name for part, name in _LAYOUTS.items() if part in nest.operator), ""),
         written_bytes=written_bytes,
     )
-
-
-_STRATEGIES = ("nhwc_hwcf", "nchw_fchw", "nhwc_hwc", "nhwc_hwcm", "_sum", "_max", "_min")
 
 
 def _innermost(nest: Nest) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from itertools import count
 from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean
@@ -18,13 +19,10 @@ OPAQUE = "opaque."  # before the name of an operator that IREE cannot lower
 _FUNCTIONS, _CALLS = ("func.func", "util.func"), ("func.call", "util.call")
 _MOST_OPAQUE_KINDS = 20
 _WHOLE_STABLEHLO = "iree-stablehlo-input-transformation-pipeline"
-# These few passes do the same for the usual operators, in a quarter of the time.
-_QUICK_STABLEHLO = (
-    "func.func(iree-stablehlo-canonicalize,cse),iree-stablehlo-to-stablehlo-preprocessing,"
-    "func.func(iree-stablehlo-canonicalize,cse),iree-stablehlo-to-iree-input,func.func(canonicalize)"
-)
+# These few passes do the same for the usual operators, in a fifth of the time.
+_QUICK_STABLEHLO = "iree-stablehlo-to-stablehlo-preprocessing,iree-stablehlo-to-iree-input,func.func(canonicalize,cse)"
 _NEEDS_WHOLE_STABLEHLO = re.compile(
-    r"[cv]hlo\.|tuple|\?|stablehlo\.(while|if|case|sort|scatter|fft|custom_call|composite|uniform|reverse)"
+    r"[cv]hlo\.|tuple|\?|stablehlo\.(while|if|case|sort|scatter|fft|custom_call|composite|uniform|reverse|dynamic)"
 )
 
 
@@ -53,9 +51,9 @@ class Program:
 def opened(
     text: str, origin: str, settings: Settings, entry: str = "", with_weights: bool = False
 ) -> Iterator[Program]:
-    """Each operator that IREE cannot lower is made opaque, and the lowering starts again."""
+    """If the quick lowering fails, the whole one is tried. Each operator that stops that is made opaque in turn."""
     spelled, opaque = text if with_weights else without_weights(text), set[str]()
-    while True:
+    for attempt in count():
         with ExitStack() as stack:
             try:
                 module = stack.enter_context(parsed(Respelled(spelled, text), origin))
@@ -64,8 +62,10 @@ def opened(
             program = Program(module, spelled)
             _choose_entries(program, origin, entry)
             try:
-                _lower(program, opaque)
+                _lower(program, opaque, is_quick=not attempt)
             except PassError as error:
+                if not attempt:
+                    continue
                 named = set(re.findall(r"'((?:tosa|stablehlo|chlo)\.\w+)'", str(error))) - opaque
                 if not named or len(opaque) >= _MOST_OPAQUE_KINDS:
                     raise ForerunError(f"IREE cannot lower {origin}: {error}. Lower it to linalg yourself.") from None
@@ -136,7 +136,7 @@ def _callees(functions: dict[str, Any], origin: str) -> set[str]:
     return {callee for found in calls.values() for callee in found}
 
 
-def _lower(program: Program, opaque: set[str]) -> None:
+def _lower(program: Program, opaque: set[str], is_quick: bool) -> None:
     ir, text = bindings(), program.text
     for op in [op for op in walk(program.module.operation) if op.name in opaque] if opaque else ():
         results = [each.type for each in op.results]
@@ -149,4 +149,7 @@ def _lower(program: Program, opaque: set[str]) -> None:
     if "tosa." in text:
         run_passes(program.module, "iree-tosa-input-transformation-pipeline")
     if "hlo." in text:
-        run_passes(program.module, _WHOLE_STABLEHLO if _NEEDS_WHOLE_STABLEHLO.search(text) else _QUICK_STABLEHLO)
+        run_passes(
+            program.module,
+            _QUICK_STABLEHLO if is_quick and not _NEEDS_WHOLE_STABLEHLO.search(text) else _WHOLE_STABLEHLO,
+        )
