@@ -151,6 +151,7 @@ async def schemathesis(server: Any) -> None:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (speed, mixed, schemathesis)}
-    with tempfile.TemporaryDirectory() as scratch, serving(Path(scratch)) as started:
+    # A small cache fills early in the run, so that any growth after that is a leak.
+    with tempfile.TemporaryDirectory() as scratch, serving(Path(scratch), "--cache-mib", 4) as started:
         for name in sys.argv[1:] or parts:
             asyncio.run(parts[name](started))

@@ -100,6 +100,15 @@ def test_uploads_equal_the_command_lines(server, forerun_cli, name):
     assert server.post("/v1/predict", {"model": reference, "device": "l4", "batch": 4}).json() == expected
 
 
+def test_an_mlir_upload_equals_the_command_lines_and_its_locations_open_nothing(server, forerun_cli, tmp_path):
+    file = Path(shutil.copy(ROOT / "examples/dense_layer.mlir", "net.mlir"))
+    expected = forerun_cli("predict", file, "--device", "i9-10940x", "--target", "x86-64-v3", "--json").json
+    assert server.upload("/v1/predict", file, device="i9-10940x", target="x86-64-v3").json() == expected
+    (secret := tmp_path / "secret").write_text("swordfish\n")
+    file.write_text(f'func.func @f(%a: f32) -> i32 {{ return %a : f32 loc("{secret}":1:1) }}')
+    assert "swordfish" not in refusal(server.upload("/v1/predict", file, device="i9-10940x"))
+
+
 def test_a_batch_goes_on_past_a_row_that_fails(server):
     first, unknown, junk, last = server.post("/v1/predict/batch", [ROW, ROW | {"device": "l44"}, 7, ROW]).json()
     assert first == last == server.post("/v1/predict", ROW).json()

@@ -29,11 +29,12 @@ def serve(
     memory_gib: Annotated[float, _limit("Of one worker.", 0.1, 4096)] = Limits.memory_gib,
     upload_mib: Annotated[int, _limit("Of one file.", 1, 2048)] = Limits.upload_mib,
     operators: Annotated[int, _limit("Of one step.", 1, 1_000_000)] = Limits.operators,
+    cache_mib: Annotated[int, _limit("Of the answers that are kept.", 1, 65_536)] = Limits.cache_mib,
 ) -> None:
     """Answer questions over HTTP, and on a web page."""
     from forerun.server.running import run
     from forerun.server.service import Service
 
-    limits = Limits(workers, queue, timeout_s, memory_gib, upload_mib, operators)
+    limits = Limits(workers, queue, timeout_s, memory_gib, upload_mib, operators, cache_mib)
     service = Service.checked(token, predictor or [], entries, limits)
     run(service, host, port, lambda url: print(f"Forerun is at {url}  (Ctrl+C stops it)", file=sys.stderr, flush=True))

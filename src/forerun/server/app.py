@@ -33,7 +33,7 @@ def app_of(service: Service, scratch: Path) -> FastAPI:
     pool, most_bytes = Pool(empty, service.limits), service.limits.upload_mib * MIB
     # Apart, since an entry's file may have any name, and so must never be reachable as a model.
     models, entries = Uploads(scratch / "models", most_bytes, model_file_name), Uploads(scratch / "entries", most_bytes)
-    desk, bodies = Desk(pool), Bodies()
+    desk, bodies = Desk(pool, service.limits.cache_mib * MIB), Bodies()
     boards = routes.Boards(service, desk)
 
     # The usual docs page fetches its scripts from the internet.

@@ -8,7 +8,7 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from forerun.server.limits import KEPT_ANSWER_BYTES, KEPT_ANSWER_S
+from forerun.server.limits import KEPT_ANSWER_S
 from forerun.server.pool import Pool, Reply
 
 _ENTRY_BYTES = 500  # beside the answer's own
@@ -22,9 +22,9 @@ class _Work:
 
 
 class Desk:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, most_kept_bytes: int) -> None:
         self._pool = pool
-        self._kept: TTLCache[bytes, Reply] = TTLCache(KEPT_ANSWER_BYTES, KEPT_ANSWER_S, getsizeof=_size)
+        self._kept: TTLCache[bytes, Reply] = TTLCache(most_kept_bytes, KEPT_ANSWER_S, getsizeof=_size)
         self._under_way: dict[bytes, _Work] = {}
 
     async def ask(self, job: str, given: dict[str, Any], stamp: Any = None) -> Reply:
@@ -49,7 +49,7 @@ class Desk:
                 del self._under_way[key]
             # Not a refusal, whose cause may pass, as when the hub is out of reach. Nor what would crowd out the rest.
             reply = None if task.cancelled() or task.exception() else task.result()
-            if reply and reply.status == 200 and _size(reply) < KEPT_ANSWER_BYTES / 4:
+            if reply and reply.status == 200 and _size(reply) < self._kept.maxsize / 4:
                 self._kept[key] = reply
 
         started = asyncio.Event()

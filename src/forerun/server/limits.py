@@ -19,7 +19,6 @@ MAX_CONNECTIONS = 900  # under the usual limit on open files
 MAX_HEADERS_S = 5
 MAX_SILENCE_S = 30  # of a client, while it sends a body
 KEPT_UPLOADS = 8  # times the limit on one
-KEPT_ANSWER_BYTES = 32 * MIB
 KEPT_ANSWER_S = 3600
 KEPT_GRAPH_BYTES = 4096 * MIB
 
@@ -34,6 +33,7 @@ class Limits:
     memory_gib: float = 4
     upload_mib: int = 256
     operators: int = 100_000
+    cache_mib: int = 32
 
 
 class RefusalError(ForerunError):

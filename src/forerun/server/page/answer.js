@@ -83,7 +83,8 @@ function figures(prediction) {
       element("dd", {}, value, element("span", { class: "quiet" }, ends), basis(cost.basis)));
   });
   const bases = [...new Set(found.map(({ cost }) => cost.basis))].map((name) => ` ${name[0].toUpperCase()}${name.slice(1)}: ${BASES[name]}.`);
-  const size = `${scaled(workload.parameters, ["", "k", "M", "B", "T"])} parameters, ${scaled(workload.flops, ["", "k", "M", "G", "T", "P"])} FLOPs.`;
+  const weights = workload.parameters ? `${scaled(workload.parameters, ["", "k", "M", "B", "T"])} parameters, ` : "";
+  const size = `${weights}${scaled(workload.flops, ["", "k", "M", "G", "T", "P"])} FLOPs.`;
   return [element("dl", { class: "figures" }, cards), note(`${size} Each range is a 90% interval.${bases.join("")}`)];
 }
 

@@ -52,6 +52,7 @@ function answer(question, isAsked) {
   const devices = question.getAll("device");
   if (row.input) row.input = question.getAll("input").join(" ").split(/\s+/);
   document.title = "Forerun";
+  byId("uploaded").textContent = row.model?.match(/^upload:\w+\/(.*)/)?.[1] ?? "";
   byId("welcome").hidden = Boolean(row.model || isAsked);
   return working(row.model ? "Predicting…" : "", async (signal) => {
     if (!row.model && !isAsked) return byId("answer").replaceChildren();
@@ -59,11 +60,12 @@ function answer(question, isAsked) {
     if (!devices.length) throw new Error("Choose at least one device.");
     // In turn, so that one page holds only one worker.
     const comparison = await compared(row, devices, signal);
-    const usable = comparison?.rows.filter((each) => !each.error).map((each) => each.device) ?? devices;
+    const asked = (name) => (devices.includes(name) ? name : devices.find((each) => /^(cpu|cuda)/.test(each)) ?? name); // its answer names the chip
+    const usable = comparison?.rows.filter((each) => !each.error).map((each) => asked(each.device)) ?? devices;
     const shown = [show, devices[0], ...usable].find((name) => usable.includes(name)) ?? devices[0];
     const explained = await call("v1/explain", { ...row, device: shown }, signal);
     const onShow = (name) => {
-      question.set("show", name);
+      question.set("show", asked(name));
       go(question);
     };
     byId("answer").replaceChildren(...answerParts(explained, comparison, { ...row, device: shown }, onShow));
