@@ -43,6 +43,15 @@ def flags(row):
     return [row["model"], *(f"--{name.replace('_', '-')}={value}" for name, value in listed), "--json"]
 
 
+def to_rounding(answer):
+    """A worker has one BLAS thread, and on some processors the count of threads changes a float32 sum's last bit."""
+    if isinstance(answer, dict):
+        return {key: to_rounding(value) for key, value in answer.items()}
+    if isinstance(answer, list):
+        return [to_rounding(value) for value in answer]
+    return pytest.approx(answer, rel=1e-5) if isinstance(answer, float) else answer
+
+
 def refusal(reply, status=400):
     assert reply.status_code == status, reply.text
     assert list(reply.json()) == ["error"]
@@ -69,7 +78,7 @@ def saved_onnx(path, **options):
     ],
 )
 def test_answers_equal_the_command_lines(server, forerun_cli, command, row):
-    assert server.post(f"/v1/{command}", row).json() == forerun_cli(command, *flags(row)).json
+    assert server.post(f"/v1/{command}", row).json() == to_rounding(forerun_cli(command, *flags(row)).json)
 
 
 def test_a_row_is_read_as_a_tables_is(server):
@@ -83,9 +92,8 @@ def test_an_inline_config_and_device_equal_their_files(server, forerun_cli):
     row = {"mode": "generate", "seq": 16, "new_tokens": 4}
     expected = forerun_cli("predict", *flags({"model": "config.json", "device": "mine.toml", **row})).json
     for key in ("model", "config"):
-        assert (
-            server.post("/v1/predict", {key: config, "device": tomllib.loads(TWIN_OF_4090), **row}).json() == expected
-        )
+        reply = server.post("/v1/predict", {key: config, "device": tomllib.loads(TWIN_OF_4090), **row})
+        assert reply.json() == to_rounding(expected)
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.json", "config.json", "net.graph.json.gz"])
@@ -94,7 +102,7 @@ def test_uploads_equal_the_command_lines(server, forerun_cli, name):
     Path("net.json").write_text(json.dumps(KERAS))
     Path("config.json").write_text(json.dumps(TINY_LLAMA), "utf-8-sig")
     forerun.capture(MLP, out="net", batch=4)
-    expected = forerun_cli("predict", name, "--device", "l4", "--batch", 4, "--json").json
+    expected = to_rounding(forerun_cli("predict", name, "--device", "l4", "--batch", 4, "--json").json)
     assert server.upload("/v1/predict", Path(name), device="l4", batch=4).json() == expected
     reference = server.upload("/v1/uploads", Path(name)).json()["model"]
     assert server.post("/v1/predict", {"model": reference, "device": "l4", "batch": 4}).json() == expected
@@ -103,7 +111,7 @@ def test_uploads_equal_the_command_lines(server, forerun_cli, name):
 def test_an_mlir_upload_equals_the_command_lines_and_its_locations_open_nothing(server, forerun_cli, tmp_path):
     file = Path(shutil.copy(ROOT / "examples/dense_layer.mlir", "net.mlir"))
     expected = forerun_cli("predict", file, "--device", "i9-10940x", "--target", "x86-64-v3", "--json").json
-    assert server.upload("/v1/predict", file, device="i9-10940x", target="x86-64-v3").json() == expected
+    assert server.upload("/v1/predict", file, device="i9-10940x", target="x86-64-v3").json() == to_rounding(expected)
     (secret := tmp_path / "secret").write_text("swordfish\n")
     file.write_text(f'func.func @f(%a: f32) -> i32 {{ return %a : f32 loc("{secret}":1:1) }}')
     assert "swordfish" not in refusal(server.upload("/v1/predict", file, device="i9-10940x"))
@@ -145,7 +153,7 @@ def test_catalogues(server, forerun_cli):
 def test_an_offered_predictor_answers_and_is_followed_when_it_is_trained_again(server, server_folder, forerun_cli):
     def both():
         own = forerun_cli("predict", *flags(ROW | {"predictor": server_folder / "mine"})).json
-        assert server.post("/v1/predict", ROW | {"predictor": "mine"}).json() == own
+        assert server.post("/v1/predict", ROW | {"predictor": "mine"}).json() == to_rounding(own)
         return own["costs"]["latency_ms"]
 
     before = both()
