@@ -2,6 +2,7 @@
 
 python benchmarks/mlir.py entries          each entry of the mlir task, from its stored predictions
 python benchmarks/mlir.py mlir-rl FOLDER   the shipped predictor on MLIR-RL's timings, of which it learned nothing
+python benchmarks/mlir.py unusual          how often its intervals hold on programs that the generator did not write
 python benchmarks/mlir.py speed [COUNT]    a warm prediction against a compilation, in processor time
 """
 
@@ -20,12 +21,15 @@ from scipy.stats import spearmanr
 import forerun
 from forerun._text import aligned
 from forerun.collectors.mlir.compiling import compile_command
+from forerun.collectors.mlir.running import compile_source
+from forerun.collectors.timing import Method
 from forerun.data.importers.mlir_rl import operations_in
 from forerun.eval.labels import labels_of, rows_of
 from forerun.eval.task import find_task
 from forerun.train.examples import each_row
 from forerun.workloads.frontends import source_of
 from forerun.workloads.frontends.mlir import MlirSource
+from forerun.workloads.settings import IREE, Settings
 
 ENTRIES = Path(__file__).parents[1] / "eval/entries/mlir"
 WARM_UP = 10
@@ -79,6 +83,23 @@ def mlir_rl(folder):
     show(lines)
 
 
+def unusual():
+    """Only the counts are compared, since they are the same on any machine."""
+    found, settings = defaultdict(list), Settings(runtime=IREE, target="x86-64-v3")
+    for text in Path(__file__).with_name("unusual_programs.mlir").read_text().split("// -----\n"):
+        source = MlirSource(text.split()[1], text)
+        built, _ = compile_source(source, settings, Method())
+        costs = forerun.predict(source, device="cpu", target=settings.target).costs
+        for name in ("instructions", "spills"):
+            true, cost = sum(getattr(built, name)), costs[name]
+            found[name, cost.basis].append((cost.low <= true <= cost.high, abs(cost.value - true) / max(1, true)))
+    lines = [["Cost", "Basis", "Programs", "In the interval", "Median error"]]
+    for key, rows in sorted(found.items()):
+        is_inside, errors = np.array(rows).T
+        lines.append([*key, str(len(rows)), f"{is_inside.mean():.0%}", f"{np.median(errors):.0%}"])
+    show(lines)
+
+
 def children_s():
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
@@ -110,4 +131,4 @@ def speed(count=60):
 
 
 if __name__ == "__main__":
-    {"entries": entries, "mlir-rl": mlir_rl, "speed": speed}[sys.argv[1]](*sys.argv[2:])
+    {"entries": entries, "mlir-rl": mlir_rl, "unusual": unusual, "speed": speed}[sys.argv[1]](*sys.argv[2:])

@@ -74,14 +74,15 @@ def test_the_network_learns_for_machines_left_out_and_says_where_its_data_ends(f
     trained = forerun_cli(*TRAIN, "--group-by", "machine", "--feature-group", "workload=test", "--json").json
     assert trained["features"] == {"cpu": ["cpu_clock", "cpu_cores"], "memory": ["memory.size"], "workload": ["test"]}
     errors = {who: found["mape_percent"] for who, found in trained["metrics"]["score"].items() if who != "rows"}
-    assert errors["predictor"] < 6 and errors["predictor"] < errors["forest"] < errors["mean"] / 2
+    assert errors["predictor"] < 3 and errors["predictor"] < errors["forest"] < errors["mean"] / 2
     assert trained["metrics"]["score"]["rows"] == 3 * len(trained["provenance"]["test_groups"]) == 18
     notes = " ".join(trained["warnings"])
     assert "identifiers by their names, and are not read: run_id" in notes and "so they are not read: asset" in notes
     assert Path("own/parity.png").stat().st_size
 
     Path("ask.csv").write_text(
-        "test,cpu_cores,cpu_clock\nFP,32,2.5\nfp,32,2500 MHz\nfp,96,2.5\njava,32,2.5\nfp,,2.5\nfp,32,2.5 GB\nfp,many,2"
+        "test,cpu_cores,cpu_clock,memory.size\n"
+        "FP,32,2.5,\nfp,32,2500 MHz,\nfp,96,2.5,\njava,32,2.5,\nfp,,2.5,\nfp,32,2.5 GB,\nfp,many,2,"
     )
     result = forerun_cli("predict", "--table", "ask.csv", "--predictor", "own", "--json")
     usual, in_mhz, large, new, lacking, wrong_unit, text = answers(result)
@@ -117,7 +118,8 @@ def test_trees_learn_a_target_that_changes_sign(forerun_cli, family):
         (("--feature-group", "gpu=sm*"), "No feature matches 'sm*'"),
         (("--family", "gnn"), "No family 'gnn' learns a target from features"),
         (("--family", "transformer"), "reads traces over time, and there is none"),
-        (("--target", "test"), "the column test does not hold numbers"),
+        (("--target", "test"), "the column test does not hold numbers: it starts with 'int'"),
+        (("--target", "scor"), "Did you mean score?"),
         (("--target", "speed"), "there is no 'speed' column"),
         (("--device", "t4"), "no RECIPE, --cost, --device or --kind"),
     ],
@@ -158,7 +160,7 @@ def test_cells_are_read_as_people_write_them():
     ("column", "cell", "said"),
     [
         ("cpu_cores", "1O", "Row 3: column cpu_cores: '1O' is not a finite number"),
-        ("cpu_clock", "2400", "'2400' has no unit, and the others have several"),
+        ("cpu_clock", "2400", "'2400' has no unit, and other cells have one"),
         ("cpu_clock", "65 W", "is in W, and the column is in GHz"),
         ("Score", "1e99", "is over 1e\\+30"),
         ("Machine", "", "column machine is empty, so the row has no group"),
@@ -168,6 +170,51 @@ def test_a_slip_in_a_cell_is_named(column, cell, said):
     write(row | {column: cell} if number == 1 else row for number, row in enumerate(machines()))
     with pytest.raises(ForerunError, match=said):
         read_feature_table("machines.csv", "score", "machine")
+
+
+def column_of(*cells, delimiter=","):
+    Path("t.csv").write_text(f"x{delimiter}score\n" + "".join(f'"{cell}"{delimiter}1\n' for cell in cells))
+    rows, _ = read_feature_table("t.csv", "score")
+    return [row.features["x"] for row in rows], rows[0].details.get("units", {}).get("x")
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (("2 GHz", "3.1 ghz", "3100 mhz"), ([2, 3.1, 3.1], "GHz")),
+        (("64 gb", "64GB", "1 tb", "0"), ([64, 64, 1000, 0], "GB")),
+        (("5 ms", "5 ms", "2 s"), ([5, 5, 2000], "ms")),
+        (("$1,600.50", "$90"), ([1600.5, 90], "$")),
+        (("11.5 tok/s", "7 tok/s"), ([11.5, 7], "tok/s")),
+        (("1.118", "0.5", "642"), ([1.118, 0.5, 642], None)),
+        (("7b", "13b"), (["7b", "13b"], None)),
+    ],
+)
+def test_units_are_read_however_they_are_spelled(cells, expected):
+    assert column_of(*cells) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "said"),
+    [
+        (("64", "128", "1 TB"), "'64' has no unit, and other cells have one"),
+        (("1.118", "1.674", "642"), "'1.118' is ambiguous in this file. Write 1118"),
+        (("$5", "$6", "7 \N{EURO SIGN}"), "and the column is in \\$"),
+    ],
+)
+def test_a_column_that_could_be_misread_is_refused(cells, said):
+    with pytest.raises(ForerunError, match=said):
+        column_of(*cells, delimiter="\t")
+
+
+def test_one_gap_in_training_does_not_make_a_missing_feature_learned(forerun_cli):
+    write(row | {"cpu_cores": ""} if number == 0 else row for number, row in enumerate(machines()))
+    forerun_cli(*TRAIN, "--group-by", "machine", "--family", "tree", "--no-test")
+    ask = ("predict", "--table", "ask.csv", "--predictor", "own", "--json")
+    Path("ask.csv").write_text("test,cores,cpu_clock,memory.size\nfp,8,2.5,")
+    assert "there is no 'cpu_cores' column" in forerun_cli(*ask).error
+    Path("ask.csv").write_text("test,cpu_cores,cpu_clock,memory.size\nfp,,2.5,")
+    assert answers(forerun_cli(*ask))[0]["warnings"] == ["Extrapolated: cpu_cores is missing."]
 
 
 def test_a_column_that_is_the_target_in_another_form_is_pointed_out():
@@ -235,7 +282,7 @@ def test_a_predictor_of_features_refuses_other_questions_and_damage(forerun_cli)
     assert "predicts score from columns of features" in refusal
     ask = ("predict", "--table", "machines.csv", "--predictor")
     assert "Leave out the other flags" in forerun_cli(*ask, own, "--batch", 2).error
-    assert "there is no 'cpu.cores' column" in forerun_cli(*ask, own).error
+    assert "there is no 'cpu.clock' column" in forerun_cli(*ask, own).error
     card = json.loads((own / "card.json").read_text())
     del card["fitted"]["columns"][0]
     Path("card.json").write_text(json.dumps(card))

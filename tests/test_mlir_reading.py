@@ -239,3 +239,29 @@ def test_every_drawn_program_is_valid_and_holds_no_unknown_operator(kind, dialec
         written = writing.write(**parameters)
         found = graph(written.text)
         assert not found.warnings and sum(each.dispatch.flops for each in launches_of(found)) <= 2 * written.operations
+
+
+def test_a_file_of_split_cases_is_named_as_such():
+    assert "`// -----` lines are separate programs" in refusal(f"{EXP}// -----\n{EXP}")
+
+
+def test_an_input_may_not_contradict_the_batch_or_the_type():
+    dynamic = EXP.replace("64x128", "?x128")
+    assert "Leave out --batch" in refusal(dynamic, input=["8x128", "8x128"], batch=512)
+    assert "Write only the shape" in refusal(dynamic, input=["8x128:int64", "8x128"])
+    assert nests(dynamic, input=["8x128", "8x128"], batch=8) == [("elementwise", (1024,))]
+
+
+def test_a_lookup_in_an_input_at_constant_places_is_not_folded_away():
+    body = """
+  %at = arith.constant dense<[3, 1]> : tensor<2xindex>
+  %e = tensor.empty() : tensor<2xf32>
+  %g = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      ins(%at : tensor<2xindex>) outs(%e : tensor<2xf32>) {
+    ^bb0(%i: index, %o: f32):
+      %v = tensor.extract %a[%i] : tensor<8xf32>
+      linalg.yield %v : f32
+  } -> tensor<2xf32>
+  %r = arith.addf %g, %b : tensor<2xf32>"""
+    launches = launches_of(graph(function(body, "%a: tensor<8xf32>, %b: tensor<2xf32>", "tensor<2xf32>")))
+    assert sum(each.dispatch.ops[-1] for each in launches) == 1  # the gather

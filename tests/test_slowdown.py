@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from forerun._features import slowdown_of
 from forerun.collectors import jobs
 from forerun.collectors.campaign import read_campaign
 from forerun.collectors.machine import Machine
@@ -22,6 +23,7 @@ from forerun.collectors.sharing import metrics
 from forerun.collectors.sharing.scene import Scene
 from forerun.collectors.timing import Method
 from forerun.data.dataset import Dataset
+from forerun.models.storage import load_stored
 from forerun.workloads.settings import Settings
 
 COST = "relative_performance"
@@ -83,14 +85,46 @@ def test_a_commands_children_are_watched_and_its_failure_is_passed_on(forerun_cl
 
 
 @on_linux
-def test_an_idle_process_is_left_running_and_its_answer_is_doubted(forerun_cli):
+def test_a_starved_job_is_seen_to_wait_in_every_step():
+    spin = ["sh", "-c", "echo; while :; do :; done"]
+    with (
+        subprocess.Popen(spin, stdout=subprocess.PIPE) as job,
+        subprocess.Popen(spin, stdout=subprocess.PIPE) as other,
+    ):
+        try:
+            for each in (job, other):
+                each.stdout.readline()
+                os.sched_setaffinity(each.pid, [min(os.sched_getaffinity(0))])
+            os.sched_setscheduler(job.pid, os.SCHED_IDLE, os.sched_param(0))
+            window = metrics.watch(job.pid)
+        finally:
+            job.kill()
+            other.kill()
+    assert fmean(window["job.unhindered_share"]) < 0.2 and max(window["job.waiting_cores"]) <= 1
+    assert slowdown_of([window], load_stored("slowdown")).cost.value < 0.3
+
+
+@on_linux
+def test_brief_children_are_said_to_hide_their_waiting(forerun_cli):
+    loop = "while :; do sh -c 'i=0; while [ $i -lt 2000 ]; do i=$((i+1)); done'; done"
+    with subprocess.Popen(["sh", "-c", loop]) as job:
+        found = forerun_cli("slowdown", "--pid", job.pid, "--seconds", 1.2, "--json")
+        job.kill()
+    assert "child processes end before their waiting can be read" in found.json["warnings"][-1]
+    assert found.json["costs"][COST]["low"] <= found.json["running_cores"] + 0.001
+
+
+@on_linux
+def test_an_idle_process_is_left_running_and_gets_no_figure(forerun_cli):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as idle:
         os.write(idle.stdin.fileno(), b"\n")
         idle.stdout.readline()  # it has started
-        shown = forerun_cli("slowdown", "--pid", idle.pid, "--seconds", 0.5).out
-        assert "extrapolated" in shown and "The job hardly ran" in shown and idle.poll() is None
+        shown = forerun_cli("slowdown", "--pid", idle.pid, "--seconds", 0.5).error
+        assert "The job hardly ran" in shown and idle.poll() is None
     assert f"There is no process {idle.pid}" in forerun_cli("slowdown", "--pid", idle.pid).error
     assert "too short to judge" in forerun_cli("slowdown", "true").error
+    failed = forerun_cli("slowdown", "false")
+    assert (failed.status, failed.out, failed.err) == (1, "", "The command ended with status 1.\n")
     assert "Cannot run no-such-job" in forerun_cli("slowdown", "no-such-job").error
     assert "either --pid or a command" in forerun_cli("slowdown").error
     assert "did not learn relative_performance" in forerun_cli("slowdown", "true", "--predictor", "memory").error

@@ -19,6 +19,7 @@ from forerun.models.storage import load_stored
 
 _IDLE_CORES = 0.01
 _DOUBTFUL_SHARE = 0.25  # of the windows
+_BRIEF_CHILDREN_SHARE = 0.25  # of the job's running time
 
 
 def record_of(estimate: Estimate) -> dict[str, Any]:
@@ -26,9 +27,9 @@ def record_of(estimate: Estimate) -> dict[str, Any]:
 
 
 def predict_rows(path: str | os.PathLike[str], predictor: RegressionPredictor) -> dict[int, Estimate | ForerunError]:
-    """By the row's number in the file. A feature that no training row lacked has to have its column."""
+    """By the row's number in the file. Every feature needs its column, or a misspelt header would pass for a gap."""
     layout = predictor.layout
-    table = read_table(path, required=[c.name for c in layout.read if not c.had_gaps] or [layout.read[0].name])
+    table = read_table(path, required=[column.name for column in layout.read])
     readers = {each.name: Reader(each.kind, each.unit) for each in layout.columns}
     answers, asked = dict[int, Estimate | ForerunError](), dict[int, Features]()
     for line in table.rows:
@@ -77,10 +78,6 @@ def watch_windows(pid: int, seconds: float) -> list[Features]:
             if (features := watch(pid)) is None:
                 break
             windows.append(features)
-    if not windows:
-        raise ForerunError(
-            f"The job was watched for under {WINDOW_S:g} s, which is too short to judge. Give a longer one."
-        )
     return windows
 
 
@@ -88,17 +85,24 @@ def slowdown_of(windows: Sequence[Features], predictor: RegressionPredictor) -> 
     """One job's windows err alike, so the interval does not narrow with more of them."""
     from forerun.collectors.sharing.metrics import WINDOW_S
 
+    if not windows:
+        raise ForerunError(
+            f"The job was watched for under {WINDOW_S:g} s, which is too short to judge. Give a longer one."
+        )
+    running, waiting, in_ended_children = (
+        statistics.fmean(statistics.fmean(window[name]) for window in windows)  # type: ignore[arg-type]
+        for name in ("job.running_cores", "job.waiting_cores", "job.ended_children_cores")
+    )
+    if running + waiting < _IDLE_CORES:
+        raise ForerunError("The job hardly ran, so there is nothing to judge by. Watch it while it works.")
     estimates = predictor.estimates(windows)
     costs = [each.costs[RELATIVE_PERFORMANCE] for each in estimates]
     value, low, high = (statistics.fmean(getattr(cost, end) for cost in costs) for end in ("value", "low", "high"))
     doubts = [each.warnings for each in estimates if each.warnings]
     warnings = doubts[len(doubts) // 2] if len(doubts) > _DOUBTFUL_SHARE * len(windows) else ()
-    running, waiting = (
-        statistics.fmean(statistics.fmean(window[name]) for window in windows)  # type: ignore[arg-type]
-        for name in ("job.running_cores", "job.waiting_cores")
-    )
-    if running + waiting < _IDLE_CORES:
-        warnings += ("The job hardly ran, so there is little to judge by. Watch it while it works.",)
+    if in_ended_children > _BRIEF_CHILDREN_SHARE * running:
+        low = min(low, running / max(1, running + waiting))  # as if it would never sleep alone
+        warnings += ("Its child processes end before their waiting can be read, so it may be slower than this.",)
     cost = Cost(value, low, high, "extrapolated" if warnings else "learned")
     by_window = tuple(round(each.value, 3) for each in costs)
     return Slowdown(cost, by_window, round(len(windows) * WINDOW_S, 3), round(running, 3), round(waiting, 3), warnings)

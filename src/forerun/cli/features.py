@@ -1,5 +1,6 @@
 """`forerun slowdown`, and `forerun predict --table` with a predictor that reads features."""
 
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -48,10 +49,15 @@ def slowdown(
         windows, status = watch_windows(pid, seconds or _USUAL_WATCH_S), 0
     else:
         raise ForerunError(f"There is no process {pid}. Find the job's with `ps`.")
-    found = slowdown_of(windows, loaded)
-    print_json(found.to_dict()) if as_json else print_lines(_slowdown_lines(found))
+    try:
+        found = slowdown_of(windows, loaded)
+        print_json(found.to_dict()) if as_json else print_lines(_slowdown_lines(found))
+    except ForerunError:
+        if not status:  # otherwise its failure is why there is nothing to judge
+            raise
     if status:
-        print(f"The command ended with status {status}.", file=sys.stderr)
+        how = f"status {status}" if status > 0 else f"signal {-status} ({signal.strsignal(-status)})"
+        print(f"The command ended with {how}.", file=sys.stderr)
         raise typer.Exit(1)
 
 

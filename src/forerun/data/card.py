@@ -44,7 +44,11 @@ def _describe(dataset: Dataset) -> Iterator[str]:
     for row in (row for row in dataset.stream() if row.machine and ran_jobs(row.machine)):
         counts[row.source, row.device, _kind(row), row.status.value] += 1
         machines.add(row.machine)
-        methods.add(row.method and f"{_MEASURED.get(_kind(row), 'Latency is')} {row.method}.")
+        is_timed = _kind(row) != "programs" or "latency_ms" in row.costs  # some are only compiled
+        methods.add(
+            row.method
+            and f"{_MEASURED.get(_kind(row), 'Latency is' if is_timed else 'Untimed rows hold')} {row.method}."
+        )
     if not counts:
         return
     rows = [[*key, f"{count:,}"] for key, count in sorted(counts.items())]

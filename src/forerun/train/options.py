@@ -121,6 +121,7 @@ class AttentionOptions:
     # In its place, on features that are the same throughout each group of rows; less where groups outnumber them.
     group_noise: _Noise = 1.1
     sparsity: Annotated[float, Range(0, 1)] = 0.003  # a penalty on the linear part's weights
+    starts_linear: bool = True  # from a ridge fit, so that the network learns what a line leaves
 
 
 @dataclass(frozen=True)

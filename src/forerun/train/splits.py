@@ -87,8 +87,8 @@ def split_groups(
     tested = max(1, round(test_share * len(ordered))) if test_share and not test else 0
     if (folds := min(folds, len(ordered) - tested)) < 2:
         raise ForerunError(
-            f"The data has {len(sizes)} model families, too few of them small enough for a test split and two folds. "
-            "Kernels and generated networks do not count, unless a group column names theirs. Add families."
+            f"The data has {len(sizes)} model families or other groups, too few of them small enough for a test split "
+            "and two folds. Add more. Kernels and generated networks count only if a group column names theirs."
         )
     dealt = ordered[tested:] + lots
     return Split(test or frozenset(ordered[:tested]), tuple(frozenset(dealt[fold::folds]) for fold in range(folds)))

@@ -23,6 +23,7 @@ _PRESSURES = ("cpu", "io", "memory")
 class _Reading(NamedTuple):
     at_s: float
     by_task: dict[int, dict[str, float]]  # the job's counters
+    runnable: set[int]  # its tasks that have a core or want one
     machine: dict[str, float]  # counters too
     levels: dict[str, float]
 
@@ -60,8 +61,12 @@ def _step(before: _Reading, after: _Reading, own_cores: int, cores: int) -> dict
     elapsed_s, job = after.at_s - before.at_s, defaultdict[str, float](float)
     for task, counters in after.by_task.items():
         earlier = before.by_task.get(task, {})
-        for name, count in counters.items():
-            job[name] += max(0, count - earlier.get(name, 0)) / elapsed_s
+        rates = {name: max(0, count - earlier.get(name, 0)) / elapsed_s for name, count in counters.items()}
+        # Linux counts a wait only when it ends, which for a starved task is many steps later.
+        is_starved = task in before.runnable and task in after.runnable and not rates["running_cores"]
+        rates["waiting_cores"] = 1 if is_starved else min(1, rates["waiting_cores"])
+        for name, rate in rates.items():
+            job[name] += rate
     # A child's whole time passes to its parent when it ends, and some of that has been counted.
     gone = (before.by_task[task] for task in before.by_task.keys() - after.by_task.keys())
     counted_s = sum(each["running_cores"] + each["ended_children_cores"] for each in gone)
@@ -89,15 +94,19 @@ def unhindered_share(running_cores: float, waiting_cores: float, others_cores: f
 
 def _reading(pid: int, cpus: set[int], parents: dict[int, int]) -> _Reading:
     tasks, by_task, resident_mib, at_s = list(tasks_of(pid, parents)), {}, 0.0, time.monotonic()
+    runnable = set()
     for process, task in tasks:
         with suppress(IndexError, ValueError):  # it has just ended
-            counters, task_mib = _task_counters(process, task)
+            counters, task_mib, state = _task_counters(process, task)
             by_task[task], resident_mib = counters, resident_mib + task_mib
+            if state == "R":
+                runnable.add(task)
     start_s = time.thread_time()
     machine, levels = _machine_counters(cpus)
     # The same work every time, so it takes longer when caches or a core's other thread are contended.
     levels["machine.reading_us"] = 1e6 * (time.thread_time() - start_s)
-    return _Reading(at_s, by_task, machine, levels | {"job.tasks": len(by_task), "job.resident_mib": resident_mib})
+    levels |= {"job.tasks": len(by_task), "job.resident_mib": resident_mib}
+    return _Reading(at_s, by_task, runnable, machine, levels)
 
 
 def tasks_of(pid: int, parents: dict[int, int]) -> Iterator[tuple[int, int]]:
@@ -118,8 +127,8 @@ def _ids_in(folder: str) -> set[int]:
     return set()
 
 
-def _task_counters(process: int, task: int) -> tuple[dict[str, float], float]:
-    """With the resident MiB, which a process's first thread gives for all."""
+def _task_counters(process: int, task: int) -> tuple[dict[str, float], float, str]:
+    """With the resident MiB, which a process's first thread gives for all, and the state's letter."""
     folder, tick_s = f"/proc/{process}/task/{task}", 1 / os.sysconf("SC_CLK_TCK")
     running_ns, waiting_ns, _ = map(int, _read(f"{folder}/schedstat").split())
     state, *stat = _read(f"{folder}/stat").rpartition(")")[2].split()  # so field 4 of proc_pid_stat(5) is at 0
@@ -140,7 +149,7 @@ def _task_counters(process: int, task: int) -> tuple[dict[str, float], float]:
         counters["io_calls_per_s"] = io["syscr"] + io["syscw"]
         counters["io_mb_per_s"] = (io["rchar"] + io["wchar"]) / 1e6
         counters["disk_mb_per_s"] = (io["read_bytes"] + io["write_bytes"]) / 1e6
-    return counters, status["VmRSS"] / 1024 * is_first
+    return counters, status["VmRSS"] / 1024 * is_first, state
 
 
 def _machine_counters(cpus: set[int]) -> tuple[dict[str, float], dict[str, float]]:

@@ -13,6 +13,7 @@ from forerun.data.ids import short_digest
 from forerun.data.importers.table import refuse_faults
 from forerun.data.measurement import LEADING_COLUMNS, TRAILING_COLUMNS, Measurement
 from forerun.data.tables import Row, Table, read_table
+from forerun.data.tables.cells import show
 from forerun.data.tables.features import Reader, is_missing
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.settings import Settings
@@ -50,7 +51,11 @@ def read_feature_table(
         if name not in identifiers
     }
     if readers[target].kind != "number":
-        raise ForerunError(f"In {path}, the column {target} does not hold numbers. Choose another --target.")
+        first = next((cell for row in table.rows if not is_missing(cell := row.cells.get(target))), "")
+        raise ForerunError(
+            f"In {path}, the column {target} does not hold numbers: it starts with {show(first)}. "
+            "Write numbers, or choose another --target."
+        )
     if len(readers) == 1:
         raise ForerunError(f"{path} has no column beside {target} to learn from. Add features.")
     units = {name: reader.unit for name, reader in readers.items() if reader.unit}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from forerun.data.tables.cells import show, tidy
 from forerun.data.tables.limits import check_columns
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, did_you_mean
 
 _BREAKS = re.compile(r"[\s_()\[\]\u2010-\u2015-]+")
 
@@ -32,5 +32,7 @@ def missing_column(names: Sequence[str], required: Sequence[str]) -> ForerunErro
     absent = next(name for name in required if name not in names)
     named = [show(name) for name in names if name]
     found = ", ".join(named[:8]) + (", ..." if len(named) > 8 else "")
-    advice = f"Rename the column that holds it, or add a header with {' and '.join(required)}."
+    wanted = " and ".join(required) if len(required) <= 8 else "every column that is needed"
+    advice = f"Rename the column that holds it, or add a header with {wanted}."
+    advice += did_you_mean(absent, set(names) - set(required))
     return ForerunError(f"there is no {absent!r} column (found {found or 'no names'}). {advice}")

@@ -10,21 +10,31 @@ from typing import NamedTuple
 
 from forerun.data.features import Feature, category
 from forerun.data.tables.cells import show
+from forerun.data.tables.numbers import NumberStyle
 from forerun.data.tables.table import Table
 from forerun.errors import ForerunError
 
 LARGEST = 1e30
 _MISSING = frozenset({"-", "--", "?", "n/a", "na", "nan", "null", "unknown", "\N{EN DASH}", "\N{EM DASH}"})
 _MOSTLY = 0.8  # of a column's cells are numbers, and so the others are slips
-_PREFIXES = {"": 1.0, "n": 1e-9, "u": 1e-6, "\u00b5": 1e-6, "\u03bc": 1e-6, "m": 1e-3, "k": 1e3, "K": 1e3}
-_PREFIXES |= {letter: 1e3**power for power, letter in enumerate("MGTP", 2)}
-_PREFIXES |= {f"{letter}i": 1024.0**power for power, letter in enumerate("KMGT", 1)}
+_SMALL = {"n": 1e-9, "u": 1e-6, "\u00b5": 1e-6, "\u03bc": 1e-6, "m": 1e-3}
+_LARGE = {"": 1.0, "K": 1e3} | {letter: 1e3**power for power, letter in enumerate("kMGTP", 1)}
+_LARGE |= {f"{letter}i": 1024.0**power for power, letter in enumerate("KMGT", 1)}
 # Only these count, so that a part's name like 8480C or 4090D stays a category.
-_BASES = {base: (base, 1.0) for base in ("B", "B/s", "T/s", "Hz", "W", "J", "V", "s", "m", "FLOPS", "%")}
-_BASES |= {"bit": ("B", 1 / 8), "b/s": ("B/s", 1 / 8), "bps": ("B/s", 1 / 8), "FLOP/s": ("FLOPS", 1.0)}
-_BASES |= {"hz": ("Hz", 1.0), "min": ("s", 60.0), "h": ("s", 3600.0)}
-_UNITS = {p + name: (base, scale * size) for p, scale in _PREFIXES.items() for name, (base, size) in _BASES.items()}
-_WITH_UNIT = re.compile(r"(.{0,400}[\d.]) ?([^\d\s.,]{1,8})")
+_COUNTED = {base: (base, 1.0) for base in ("B", "B/s", "T/s", "Hz", "FLOPS")}
+_COUNTED |= {"bit": ("B", 1 / 8), "b/s": ("B/s", 1 / 8), "bps": ("B/s", 1 / 8), "FLOP/s": ("FLOPS", 1.0)}
+_DIVISIBLE = {base: (base, 1.0) for base in ("W", "J", "V", "s", "m")}
+_CURRENCIES = "$\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}"
+_UNITS = {
+    prefix + name: (base, scale * size)
+    for bases, prefixes in ((_COUNTED, _LARGE), (_DIVISIBLE, _LARGE | _SMALL))
+    for name, (base, size) in bases.items()
+    for prefix, scale in prefixes.items()
+} | {"min": ("s", 60.0), "h": ("s", 3600.0)}
+# Nobody means a millihertz by mhz. The first spelling wins, so gb/s is in bytes.
+_CARELESS = {(p + name).lower(): p + name for name in reversed(_COUNTED) for p in _LARGE if p or name != "B"}
+_WITH_UNIT = re.compile(r"(.{0,400}[\d.]) ?([^\d\s.,]{1,16})")
+_MAY_BE_THOUSANDS, _UNDER_A_THOUSAND = re.compile(r"[1-9]\d{0,2}[.,]\d{3}"), re.compile(r"[1-9]\d\d")
 
 
 class Reader(NamedTuple):
@@ -32,7 +42,7 @@ class Reader(NamedTuple):
 
     kind: str
     unit: str = ""
-    is_mixed: bool = False  # its cells have several units, so a bare number could be in any
+    is_mixed: bool = False  # its cells differ in their units, so a bare number could be in any
 
     @classmethod
     def fitting(cls, table: Table, cells: Sequence[object]) -> "Reader":
@@ -42,8 +52,8 @@ class Reader(NamedTuple):
         units = Counter(unit for cell in cells if (unit := _unit_if_number(table, cell)) is not None)
         if units.total() < _MOSTLY * len(cells):
             return cls("category")
-        del units[""]
-        return cls("number", max(sorted(units), key=units.__getitem__, default=""), len(units) > 1)
+        _refuse_grouped_thousands(table, cells)
+        return cls("number", max(sorted(filter(None, units)), key=units.__getitem__, default=""), len(units) > 1)
 
     def read(self, table: Table, cell: object) -> Feature | None:
         """None for a cell that says that the value is missing."""
@@ -60,13 +70,14 @@ class Reader(NamedTuple):
     def _number(self, table: Table, cell: object) -> float:
         digits, unit = _split(cell)
         value = table.number(digits)
-        if self.is_mixed and not unit:
-            raise ForerunError(f"{show(cell)} has no unit, and the others have several. Add one, like {self.unit}.")
+        if self.is_mixed and value and not unit:
+            raise ForerunError(f"{show(cell)} has no unit, and other cells have one. Give one to all, or to none.")
         if unit not in ("", self.unit):
-            if not self.unit or _UNITS[unit][0] != _UNITS[self.unit][0]:
+            (base, size), (own_base, own_size) = (_UNITS.get(each, (each, 1.0)) for each in (unit, self.unit))
+            if base != own_base:
                 wanted = f"in {self.unit}" if self.unit else "a bare number"
                 raise ForerunError(f"{show(cell)} is in {unit}, and the column is {wanted}. Correct it.")
-            value = float(f"{value * _UNITS[unit][1] / _UNITS[self.unit][1]:.12g}")
+            value = float(f"{value * size / own_size:.12g}")
         if abs(value) > LARGEST:
             raise ForerunError(f"{show(cell)} is over {LARGEST:g}. Use a larger unit.")
         return value
@@ -79,8 +90,23 @@ def is_missing(cell: object) -> bool:
 
 
 def _split(cell: object) -> tuple[object, str]:
-    match = _WITH_UNIT.fullmatch(cell) if isinstance(cell, str) else None
-    return (match[1], match[2]) if match and match[2] in _UNITS else (cell, "")
+    """The digits and the unit. A share, a price or a rate like tok/s is a unit that converts to no other."""
+    if isinstance(cell, str) and len(cell) > 1 and cell[0] in _CURRENCIES:
+        return cell[1:], cell[0]
+    if not (isinstance(cell, str) and (match := _WITH_UNIT.fullmatch(cell))):
+        return cell, ""
+    digits, unit = match.groups()
+    if unit not in _UNITS and not unit.endswith(("Gb", "Mb")):  # those may be bits
+        unit = _CARELESS.get(unit.lower(), unit)
+    return (digits, unit) if unit in _UNITS or unit in ("%", *_CURRENCIES) or unit.endswith("/s") else (cell, "")
+
+
+def _refuse_grouped_thousands(table: Table, cells: Sequence[object]) -> None:
+    """Beside 642, the number 1.118 is no fraction by habit alone."""
+    texts = [] if table.style.proven else [digits for digits, _ in map(_split, cells) if isinstance(digits, str)]
+    if any(map(_UNDER_A_THOUSAND.fullmatch, texts)):
+        for text in filter(_MAY_BE_THOUSANDS.fullmatch, texts):
+            NumberStyle(mark=None).read(text, whole=False)  # which refuses it, and says how to write it
 
 
 def _unit_if_number(table: Table, cell: object) -> str | None:

@@ -20,7 +20,7 @@ _OTHER_TUNING = math.log(1.3)
 _OTHER_VERSION = math.log(1.5)
 _OTHER_STYLE = math.log(1.5)
 _OTHER_TYPE = math.log(2)
-_GUESSED_WORK = math.log(4)
+_GUESSED_TIME, _GUESSED_CODE = math.log(50), math.log(2)  # code is as long, however often it runs
 _UNKNOWN_OPERATOR = math.log(3)
 _UNFAMILIAR_DISPATCH = math.log(2.5)
 _UNKNOWN_WORK_FACTOR = 30  # its arithmetic is not counted at all
@@ -59,14 +59,17 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
     nearest = min(card.regimes, key=lambda regime: (regime.precision != problem.step.precision, -regime.errors.high))
     is_elsewhere = is_time and not card.has_seen(problem.device)
     is_larger = corrected.value(name) > card.valid_range.get(name, (0, math.inf))[1]
+    is_mixed = any(each.dispatch.sums_wider_floats for each in launches_of(case.graph))
+    figures = " with these figures" * (problem.device.name in card.devices)
     gaps = {
-        f"{problem.device.name} is not in the training data": _OTHER_PROCESSOR * is_elsewhere,
+        f"{problem.device.name}{figures} is not in the training data": _OTHER_PROCESSOR * is_elsewhere,
         "the program is larger than any that was measured": _LARGER * is_larger,
         f"{target} is taken for {stand_in_for(target)}": _OTHER_TUNING * (stand_in_for(target) != target),
         f"the measurements are of {nearest.stack}": _OTHER_VERSION * (nearest.stack != problem.stack),
         "no program of this kind was measured": _OTHER_STYLE * (nearest.precision != problem.step.precision),
         f"no {dtype} program was measured": _OTHER_TYPE * (dtype not in _MEASURED_TYPES),
-        "its work had to be assumed": _GUESSED_WORK * problem.step.is_guessed,
+        "no product that sums in a wider float was measured": _OTHER_TYPE * is_mixed,
+        "its work had to be assumed": (_GUESSED_TIME if is_time else _GUESSED_CODE) * problem.step.is_guessed,
         "some operators have no formula": _UNKNOWN_OPERATOR * bool(unknown_operators(case.graph)),
     }
     unfamiliar_share = float(shares @ (1 - corrected.times.trust))

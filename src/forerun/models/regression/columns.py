@@ -55,6 +55,7 @@ class Column:
     scale: Scale = Scale()
     levels: tuple[str, ...] = ()  # of a category, the commonest first
     had_gaps: bool = False
+    gaps_are_usual: bool = False  # so that the interval allows for one
     sway: float = 0.0  # how far another row's value moves the answer, on the target's standard scale
 
     @classmethod
@@ -75,7 +76,7 @@ class Column:
     def doubt(self, value: Any) -> tuple[str, float] | None:
         """Why the value is outside training, and by what share of the range. An unknown one counts as the whole."""
         if value is None:
-            return None if self.had_gaps or not self.width else (f"{self.name} is missing", 1.0)
+            return None if self.gaps_are_usual or not self.width else (f"{self.name} is missing", 1.0)
         if self.kind == "category":
             is_known = category(value) in self.levels
             return None if is_known else (f"{self.name} is {show(value)}, which is new or rare", 1.0)

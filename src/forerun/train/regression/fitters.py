@@ -15,6 +15,7 @@ from forerun.train.options import AttentionOptions
 _SMOOTH_WITHIN = 0.05  # of the target's deviation; beyond it the loss is the absolute error
 _WARM_UP_SHARE = 0.1
 _TOKEN_SIZE = 0.3
+_RIDGE_FOLDS, _RIDGE_PENALTIES = 5, np.logspace(-4, 1, 6)  # for each row
 
 
 class Lesson(NamedTuple):
@@ -34,6 +35,8 @@ def fit_network(lesson: Lesson) -> Weights:
     shapes_of, network = NETWORKS[lesson.family]
     if lesson.family == "transformer" and not lesson.layout.traces:
         raise ForerunError("The transformer family reads traces over time, and there is none. Use --family attention.")
+    line = _ridge(lesson) if options.starts_linear else np.zeros(lesson.inputs.slots.shape[1] + 1)
+    labels = lesson.labels - lesson.inputs.slots @ line[:-1] - line[-1]
     random, shapes = np.random.default_rng(lesson.seed), shapes_of(lesson.layout, options.width, options.layers)
     weights = {
         name: torch.tensor(_initial(name, shape, random), dtype=torch.float32, requires_grad=True)
@@ -48,13 +51,28 @@ def fit_network(lesson: Lesson) -> Weights:
         optimizer.param_groups[0]["lr"] = share * options.learning_rate
         rows = random.integers(len(lesson.labels), size=options.rows_per_step)
         inputs = Inputs(*map(torch.from_numpy, _disturbed(lesson, rows, noise, random)))
-        errors = network(torch, weights, lesson.layout, inputs) - torch.from_numpy(lesson.labels[rows])
+        errors = network(torch, weights, lesson.layout, inputs) - torch.from_numpy(labels[rows])
         loss = (errors**2 + _SMOOTH_WITHIN**2).sqrt().mean() + options.sparsity * weights["linear"].abs().sum()
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1)
         optimizer.step()
-    return {name: each.detach().numpy().astype(np.float16) for name, each in weights.items()}
+    learned = {name: each.detach().numpy() for name, each in weights.items()}
+    learned |= {"linear": learned["linear"] + line[:-1], "output_bias": learned["output_bias"] + line[-1]}
+    return {name: each.astype(np.float16) for name, each in learned.items()}
+
+
+def _ridge(lesson: Lesson) -> Floats:
+    """The slots' weights, and then the constant. The penalty is the one that does best on groups left out."""
+    from sklearn.linear_model import RidgeCV
+    from sklearn.model_selection import GroupKFold
+
+    slots, folds = lesson.inputs.slots.astype(np.float64), min(_RIDGE_FOLDS, len(set(lesson.groups)))
+    if folds < 2:
+        return np.zeros(slots.shape[1] + 1)
+    splits = list(GroupKFold(folds).split(slots, groups=lesson.groups))
+    search = RidgeCV(len(slots) * _RIDGE_PENALTIES, cv=splits, scoring="neg_mean_absolute_error")
+    return np.append(search.fit(slots, lesson.labels).coef_, search.intercept_)
 
 
 def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Floats:

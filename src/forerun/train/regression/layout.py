@@ -19,7 +19,8 @@ from forerun.train.recipe import Recipe
 _MOST_STEPS, _MOST_LEVELS, _MOST_SLOTS = 32, 256, 2048
 _HEAVY_TAIL = 10  # the largest value over the median of those that are not zero
 _NAMES_ITS_GROUP = 0.9  # of the rows have a level that no other group has
-_SAME_ORDER = 0.999  # Spearman's correlation with the target
+_USUAL_GAPS_SHARE, _USUAL_GAPS_GROUPS = 0.1, 3
+_SAME_ORDER = 0.98  # Spearman's correlation with the target
 
 
 def layout_of(recipe: Recipe, rows: Sequence[Measurement]) -> tuple[Layout, list[str]]:
@@ -34,7 +35,9 @@ def layout_of(recipe: Recipe, rows: Sequence[Measurement]) -> tuple[Layout, list
     for name, group in _groups(names, recipe.feature_groups).items():
         having = [row for row in rows if name in row.features]
         values: list[Any] = [row.features[name] for row in having]
-        column = replace(_column(name, values, having), group=group, had_gaps=len(having) < len(rows))
+        gaps = [row.group for row in rows if name not in row.features]
+        are_usual = len(gaps) >= _USUAL_GAPS_SHARE * len(rows) and len(set(gaps)) >= _USUAL_GAPS_GROUPS
+        column = replace(_column(name, values, having), group=group, had_gaps=bool(gaps), gaps_are_usual=are_usual)
         if column.kind == "category" and len(column.levels) > 1 and _names_its_group(name, having):
             labels.append(name)
             continue
@@ -56,8 +59,10 @@ def layout_of(recipe: Recipe, rows: Sequence[Measurement]) -> tuple[Layout, list
             f"Ignore some, such as {widest}."
         )
     notes = [f"These only name their own row or group, so they are not read: {', '.join(labels)}."] * bool(labels)
+    if layout.target.low == 0 and recipe.target not in SHARES:
+        notes.append(f"{recipe.target} is 0 in some rows, so it is learned as it is, and not as its logarithm.")
     return layout, notes + [
-        f"{name} is in the same order as {recipe.target}. If it is known only after measuring, add --ignore {name}."
+        f"{name} ranks the rows as {recipe.target} does. If it is known only after measuring, add --ignore {name}."
         for name in leaks
     ]
 

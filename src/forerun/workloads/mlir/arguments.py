@@ -40,12 +40,16 @@ def give_shapes(program: "Program", settings: Settings, origin: str) -> None:
         raise ForerunError(f"{origin} has dynamic shapes: {types}. Give one --input for each, in order, like {flags}.")
     chosen = zip(dynamic if len(given) == len(dynamic) else shaped, given, strict=True)
     shapes = [(each, _fitted(each, sizes, spec, settings.batch)) for (each, sizes), spec in chosen]
+    if (settings.batch or 1) > 1 and all(shape[:1] != (settings.batch,) for _, shape in shapes):
+        raise ForerunError("--input gives the whole of each shape, with another batch. Leave out --batch.")
     if dynamic:
         _specialise(program, functions, shapes, origin)
 
 
 def _fitted(argument: Any, sizes: list[str], spec: InputSpec, batch: int | None) -> tuple[int, ...]:
     """As for other models, a shape may leave the batch dimension out."""
+    if spec.dtype:
+        raise ForerunError(f"--input {spec} has a type, and the program gives its own. Write only the shape.")
     shape = (batch or 1, *spec.shape) if len(spec.shape) == len(sizes) - 1 and sizes[0] == "?" else spec.shape
     fits = len(shape) == len(sizes) and all(old in ("?", str(new)) for old, new in zip(sizes, shape, strict=True))
     if not fits and sizes != ["*"]:

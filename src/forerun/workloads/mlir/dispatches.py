@@ -28,6 +28,7 @@ _DTYPES = {
 }
 _STRATEGIES = ("nhwc_hwcf", "nchw_fchw", "nhwc_hwc", "nhwc_hwcm", "nwc_wcf", "nwc_wc", "_sum", "_max", "_min")
 _LAYOUTS = {"_nc": "nchw", "_hwcm": "hwcm", "_wcf": "wcf"}  # by a part of the operator's name
+_SUMMING = ("product", "convolution")
 _PRECISIONS = {"f16": "fp16", "f32": "fp32", "f64": "fp64"}
 
 
@@ -35,7 +36,7 @@ class Dispatch(NamedTuple):
     """Equal ones share their code. Loops of one trip are left out, and those that can be merged are."""
 
     kind: str
-    dtype: str  # of what it reads most of
+    dtype: str  # of what it reads most of, unless it sums in a wider float
     bounds: Sizes
     strides: Sizes  # in elements, by operand and then by loop; the result is the last operand
     widths: Sizes  # bytes an element, by operand
@@ -55,6 +56,10 @@ class Dispatch(NamedTuple):
     def strides_of(self, operand: int) -> Sizes:
         loops = len(self.bounds)
         return self.strides[operand % len(self.widths) * loops :][:loops]
+
+    @property
+    def sums_wider_floats(self) -> bool:
+        return self.kind in _SUMMING and self.dtype == "f32" and min(self.widths) < self.widths[-1]
 
     @property
     def flops(self) -> int:
@@ -144,7 +149,7 @@ def graph_of(program: Program, origin: str) -> Graph:
         assumptions.append("IREE takes no function on memrefs, so the loops run as they are written, as one dispatch.")
     elif "xf64>" in program.text:
         assumptions.append("IREE narrows f64 to f32.")
-    if not has_inputs and not program.has_buffers:
+    if not program.has_buffers and not any(functions[name].regions[0].blocks[0].arguments for name in program.entries):
         assumptions.append("It has no inputs, and is costed as if it had: IREE may work it all out while compiling.")
     return Graph(tensors, tuple(ops), step, tuple(assumptions), tuple(warnings))
 
@@ -161,9 +166,14 @@ def _dispatch(nest: Nest) -> Dispatch:
     extra = [each for each in tail.reads if each.buffer is not result and each.buffer.role != "uniform"] if tail else []
     last = tail or nest
     written_bytes, inner = _footprint(last.write, last.bounds), _innermost(last)
+    dtype = max(zip(footprints, (each.buffer.dtype for each in reads), strict=False), default=(0, result.dtype))[1]
+    # TOSA's convolutions narrow their sums again, and were learned as of the narrow type.
+    is_wide = (result if nest.kind == "product" else last.write.buffer).dtype == result.dtype == "f32"
+    if nest.kind in _SUMMING and dtype in ("f16", "bf16") and is_wide:
+        dtype, ops = "f32", ops - Counter(cast=ops["cast"])  # operands are widened once, as they are loaded
     return Dispatch(
         kind=nest.kind,
-        dtype=max(zip(footprints, (each.buffer.dtype for each in reads), strict=False), default=(0, result.dtype))[1],
+        dtype=dtype,
         bounds=bounds,
         strides=tuple([stride for each in strides for stride in each]),
         widths=tuple([each.buffer.width for each in accesses]),

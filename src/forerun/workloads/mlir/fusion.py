@@ -12,7 +12,8 @@ _TAKE_TAILS = ("product", "convolution", "pooling", "reduction", "softmax")
 def fused(nests: list[Nest], folds_constants: bool) -> list[Nest]:
     """Readers come before writers in each pass, so that a chain is joined from its end."""
     for nest in nests if folds_constants else ():
-        if nest.kind == "elementwise" and nest.reads and all(each.buffer.role in _CONSTANT for each in nest.reads):
+        is_constant = nest.reads and not nest.ops["gather"] and all(a.buffer.role in _CONSTANT for a in nest.reads)
+        if nest.kind == "elementwise" and is_constant:
             nest.write.buffer.role = "parameter"  # worked out while compiling
     nests = [nest for nest in reversed(nests) if _stays(nest)][::-1]
     gone = {other for nest in nests for other in _as_softmax(nest)}

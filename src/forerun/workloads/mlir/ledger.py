@@ -37,6 +37,10 @@ class Level:
         self.reads: list[Access] = []
         self.writes: list[Access] = []
 
+    @property
+    def access_count(self) -> int:
+        return len(self.reads) + len(self.writes)
+
 
 class Ledger:
     def __init__(self, origin: str) -> None:

@@ -97,10 +97,11 @@ def _located(error: Any, text: Respelled, origin: str) -> str:
     cause = " ".join(first.message.split())[:400] if first else "it is not MLIR"
     if first and (place := re.search(r'"-":(\d+):(\d+)', str(first.location))):
         origin += ", line {}, column {}".format(*text.original_place(int(place[1]), int(place[2])))
-    is_foreign = "not found for custom op" in cause
-    remedy = (
-        "Print it with --mlir-print-op-generic" if is_foreign else f"Correct it, as IREE {iree_version()} spells MLIR"
-    )
+    remedy = f"Correct it, as IREE {iree_version()} spells MLIR"
+    if "not found for custom op" in cause:
+        remedy = "Print it with --mlir-print-op-generic"
+    elif "redefinition" in cause and re.search(r"^// -----\s*$", text.text, re.MULTILINE):
+        remedy = "The parts between its `// -----` lines are separate programs, so give each a file of its own"
     return f"{origin}: {cause.partition(' (tried')[0].partition('. Available')[0].rstrip('. ')}. {remedy}."
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.mlir.arguments import give_shapes
 from forerun.workloads.mlir.parsing import PassError, bindings, parsed, run_passes
-from forerun.workloads.mlir.spelling import Respelled, respelled, without_weights
+from forerun.workloads.mlir.spelling import Respelled, respelled, without_locations, without_weights
 from forerun.workloads.settings import Settings
 
 MAX_OPS = 200_000  # with calls inlined
@@ -52,7 +52,7 @@ def opened(
     text: str, origin: str, settings: Settings, entry: str = "", with_weights: bool = False
 ) -> Iterator[Program]:
     """If the quick lowering fails, the whole one is tried. Each operator that stops that is made opaque in turn."""
-    spelled, opaque = text if with_weights else without_weights(text), set[str]()
+    spelled, opaque = without_locations(text if with_weights else without_weights(text)), set[str]()
     for attempt in count():
         with ExitStack() as stack:
             try:

@@ -153,7 +153,7 @@ class Reader(TensorReader):
 
     def _branches(self, op: Any) -> None:
         """A condition, or a loop that has one."""
-        is_loop, first = op.name == "scf.while", len(self.nests)
+        is_loop, nests, accesses = op.name == "scf.while", len(self.nests), self._level.access_count
         for block in (block for region in op.regions for block in region.blocks):
             self._carry(list(op.operands) * is_loop, list(block.arguments))
             self._body(op, block, [ASSUMED_TRIPS]) if is_loop else self._ops(block)
@@ -162,7 +162,8 @@ class Reader(TensorReader):
             self.guesses[f"a loop whose length depends on data runs {ASSUMED_TRIPS} times"] = None
         elif op.name.endswith(("if", "switch")):
             self._level.ops["select"] += 1
-            self.guesses |= {"every branch of a condition is taken": None} if self.nests[first:] else {}
+            if self.nests[nests:] or (self._trips and self._level.access_count > accesses):
+                self.guesses["every branch of a condition is taken"] = None
 
 
 _RANGES = {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _LARGE_CONSTANT = re.compile(r'dense<(?:"0x[0-9A-Fa-f]{2048,}+"|\[[^<>"]{2048,}+)>')
+_LOCATION = re.compile(r'(?<=[^=\s] )loc\((?:#[\w.$-]++|unknown|"[^"\n]{0,1000}+"(?::\d++)*+)\)')
 _RESOURCES = re.compile(r"\{-#.*?#-\}", re.DOTALL)
 
 
@@ -34,6 +35,11 @@ def _replaced(text: str, pattern: "str | re.Pattern[str]", new: "str | Callable[
 def without_weights(text: str) -> str:
     """The numbers in a large constant change no cost, and would take most of the time and memory."""
     return _replaced(_replaced(text, _RESOURCES, ""), _LARGE_CONSTANT, "dense_resource<__elided__>")
+
+
+def without_locations(text: str) -> str:
+    """Then the parser gives each operator its place in this file."""
+    return _LOCATION.sub(lambda match: " " * len(match[0]), text) if "loc(" in text else text
 
 
 def _transposed(match: re.Match[str]) -> str:

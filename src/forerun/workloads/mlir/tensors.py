@@ -100,8 +100,8 @@ class TensorReader(Ledger):
         name += f" @{op.attributes['callee'].value}" if name.endswith(".call") else ""
         operands = [view for each in op.operands if (view := self._view(each, op))]
         results = [view for each in op.results if (view := self._new(each, op))]
-        if "vector<" in "".join(str(each.type) for each in op.results) or name.startswith("vector."):
-            self.unknown[name], operands = None, []
+        if "vector<" in "".join(str(each.type) for each in (*op.operands, *op.results)) or name.startswith("vector."):
+            self.unknown[name], operands = None, []  # it moves one vector, and not all of its memref
         if not operands and not results:
             self._level.ops[kind or "div"] += 1
             self.unknown |= {} if kind else {name: None}
