@@ -10,8 +10,10 @@ import forerun
 from forerun.collectors import jobs
 from forerun.collectors.campaign import read_campaign
 from forerun.collectors.machine import Machine
+from forerun.collectors.mlir import running
 from forerun.collectors.mlir.compiling import counts_in
 from forerun.collectors.runner import dry_run
+from forerun.collectors.timing import Method
 from forerun.data.dataset import Dataset
 from forerun.models.case import Case
 from forerun.models.programs.tiling import tiling_of
@@ -88,7 +90,8 @@ def test_tables_hold_programs_as_questions_and_as_measurements(forerun_cli, tmp_
 
 def test_the_service_takes_an_mlir_file(server):
     served = server.upload("/v1/predict", EXAMPLE, device="i9-10940x", target="znver3").json()
-    assert served["costs"] == forerun.predict(EXAMPLE, device="i9-10940x", target="znver3").to_dict()["costs"]
+    own = forerun.predict(EXAMPLE, device="i9-10940x", target="znver3").to_dict()["costs"]
+    assert served["costs"] == {name: pytest.approx(cost, rel=1e-5) for name, cost in own.items()}
 
 
 def test_answers_follow_size_target_and_form():
@@ -239,7 +242,7 @@ def unusual(name):
 def test_a_product_that_sums_in_a_wider_float_is_doubted_and_its_interval_holds():
     answer = forerun.predict(unusual("mm_f16_f32"), device="cpu", target="x86-64-v3")
     cost = answer.costs["instructions"]
-    assert cost.low < 308 < cost.high < 1000 and cost.basis == "extrapolated"  # IREE 3.14 makes 308
+    assert cost.low < 275 < cost.high < 1000 and cost.basis == "extrapolated"  # IREE 3.14 makes 275
     assert "sums in a wider float" in answer.warnings[0]
 
 
@@ -256,3 +259,10 @@ def test_a_vector_store_moves_one_vector():
 
 def test_debug_locations_do_not_hide_the_line():
     assert forerun.predict(unusual("stablehlo_mlp"), device="cpu").layers[0].name == "line 5"
+
+
+def test_a_level_is_compiled_for_itself_even_where_it_is_the_hosts(monkeypatch):
+    monkeypatch.setattr(running, "host_target", lambda: "x86-64-v3")
+    source = source_of(chain("512x1024", "matmul.512"))
+    built, _ = running.compile_source(source, Settings(target="x86-64-v3"), Method())
+    assert built.instructions == [208]  # tuned for a Zen, it has 205

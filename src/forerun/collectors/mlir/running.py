@@ -18,7 +18,7 @@ from forerun.collectors.timing import Method, Reading
 from forerun.errors import ForerunError
 from forerun.workloads.frontends.mlir import MlirSource
 from forerun.workloads.mlir.parsing import iree_stack
-from forerun.workloads.mlir.targets import HOST, TARGETS, host_target
+from forerun.workloads.mlir.targets import HOST, TARGETS, host_target, named_target
 from forerun.workloads.settings import Settings
 
 _ELEMENTS = {  # IREE's name, and NumPy's for as many bits
@@ -35,8 +35,10 @@ def compile_source(source: MlirSource, settings: Settings, method: Method) -> tu
     """With the names of the functions to call."""
     with source.opened(settings, with_weights=True) as program:
         text = as_dispatches(program.module, program.entries) if program.has_buffers else program.static_text()
-    target = HOST if settings.target in (None, HOST, host_target()) else str(settings.target)
-    return compiled(text, target, method), program.entries
+    target = named_target(settings.target)
+    # A Zen's name is the host's own, less any feature that a VM hides. A level's name is not: it is tuned for none.
+    is_host = TARGETS[target].is_zen and target == host_target()
+    return compiled(text, HOST if is_host else target, method), program.entries
 
 
 def read(source: MlirSource, settings: Settings, method: Method) -> Reading:

@@ -14,12 +14,13 @@ from forerun.models.uncertainty import Spread
 from forerun.workloads.mlir.dispatches import launches_of, unknown_operators
 from forerun.workloads.mlir.targets import stand_in_for
 
-_OTHER_PROCESSOR = math.log(1.8)
+_OTHER_PROCESSOR = math.log(2.6)  # a Zen 1 took twice as long as its clock would say
 _LARGER = math.log(1.6)
 _OTHER_TUNING = math.log(1.3)
 _OTHER_VERSION = math.log(1.5)
 _OTHER_STYLE = math.log(1.5)
 _OTHER_TYPE = math.log(2)
+_MIXED_TIME = math.log(4)
 _GUESSED_TIME, _GUESSED_CODE = math.log(50), math.log(2)  # code is as long, however often it runs
 _UNKNOWN_OPERATOR = math.log(3)
 _UNFAMILIAR_DISPATCH = math.log(2.5)
@@ -68,7 +69,7 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
         f"the measurements are of {nearest.stack}": _OTHER_VERSION * (nearest.stack != problem.stack),
         "no program of this kind was measured": _OTHER_STYLE * (nearest.precision != problem.step.precision),
         f"no {dtype} program was measured": _OTHER_TYPE * (dtype not in _MEASURED_TYPES),
-        "no product that sums in a wider float was measured": _OTHER_TYPE * is_mixed,
+        "no product that sums in a wider float was measured": (_MIXED_TIME if is_time else _OTHER_TYPE) * is_mixed,
         "its work had to be assumed": (_GUESSED_TIME if is_time else _GUESSED_CODE) * problem.step.is_guessed,
         "some operators have no formula": _UNKNOWN_OPERATOR * bool(unknown_operators(case.graph)),
     }
