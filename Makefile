@@ -13,7 +13,7 @@ test: .venv/installed-with-extras
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/forerun eval check
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@ from serving import serving
 
 from forerun.cli import main
 from forerun.collectors.machine import Machine
+from forerun.collectors.timing import Method
 from forerun.eval.task import read_task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -22,6 +23,13 @@ def home(tmp_path, monkeypatch):
     """Each test gets its own FORERUN_HOME."""
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def no_pools(request, monkeypatch):
+    """A pool's processes take longer to import torch than a test's jobs take, so only marked tests start one."""
+    if not request.node.get_closest_marker("pools"):
+        monkeypatch.setattr("forerun._workers.worker_count", lambda jobs: 1)
 
 
 @pytest.fixture
@@ -70,6 +78,7 @@ def probes_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_HOME", str(folder))
         patch.setattr("forerun.collectors.host.ForeignLoad.cores", lambda _: None)
+        patch.setattr("forerun.collectors.probes._BRIEFLY", Method(min_time_s=0.05, max_time_s=0.1))
         for threads in (None, 1):
             assert Machine.named("cpu", threads).device.probed
     return folder

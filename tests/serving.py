@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 
 import psutil
+import pytest
 import requests
 
 
@@ -63,3 +64,12 @@ def serving(folder, *flags, **environment):
     finally:
         process.terminate()
         process.wait(60)
+
+
+def to_rounding(answer):
+    """A worker has one BLAS thread, and on some processors the count of threads changes a float32 sum's last bit."""
+    if isinstance(answer, dict):
+        return {key: to_rounding(value) for key, value in answer.items()}
+    if isinstance(answer, list):
+        return [to_rounding(value) for value in answer]
+    return pytest.approx(answer, rel=1e-5) if isinstance(answer, float) else answer

@@ -50,6 +50,7 @@ def test_the_readme_predicts(run_block):
     assert len(printed) == 6 and all("90% interval" in text for text in printed)
 
 
+@pytest.mark.pools
 def test_the_readme_trains(run_block):
     trained, predicted = run_block("Train a predictor on your spreadsheet")
     assert 5 < float(re.search(r"latency_ms +\d+ +([\d.]+)%", trained)[1]) < 45

@@ -70,6 +70,7 @@ def answers(result):
     return [json.loads(line) for line in result.out.splitlines()]
 
 
+@pytest.mark.pools
 def test_the_network_learns_for_machines_left_out_and_says_where_its_data_ends(forerun_cli):
     trained = forerun_cli(*TRAIN, "--group-by", "machine", "--feature-group", "workload=test", "--json").json
     assert trained["features"] == {"cpu": ["cpu_clock", "cpu_cores"], "memory": ["memory.size"], "workload": ["test"]}

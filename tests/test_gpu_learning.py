@@ -53,6 +53,7 @@ def mixed(tmp_path_factory):
     return folder
 
 
+@pytest.mark.pools
 def test_one_predictor_learns_kernels_and_models_and_keeps_their_intervals_apart(mixed, tmp_path):
     recipe = made_up_recipe(mixed, "mlp", test_groups=("g0", "kernel:linear#00"), devices_left_out=0)
     options = replace(recipe.options, steps=300, rows_per_step=4, kernels_per_step=128, width=32)

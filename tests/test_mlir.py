@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from serving import to_rounding
 
 import forerun
 from forerun.collectors import jobs
@@ -91,7 +92,7 @@ def test_tables_hold_programs_as_questions_and_as_measurements(forerun_cli, tmp_
 def test_the_service_takes_an_mlir_file(server):
     served = server.upload("/v1/predict", EXAMPLE, device="i9-10940x", target="znver3").json()
     own = forerun.predict(EXAMPLE, device="i9-10940x", target="znver3").to_dict()["costs"]
-    assert served["costs"] == {name: pytest.approx(cost, rel=1e-5) for name, cost in own.items()}
+    assert served["costs"] == to_rounding(own)
 
 
 def test_answers_follow_size_target_and_form():

@@ -15,6 +15,7 @@ import schemathesis
 from helpers import TINY_LLAMA, TWIN_OF_4090
 from hypothesis import HealthCheck, given, settings
 from onnx import helper, numpy_helper
+from serving import to_rounding
 
 import forerun
 from forerun.eval.task import find_task
@@ -41,15 +42,6 @@ def in_own_folder(tmp_path, monkeypatch):
 def flags(row):
     listed = [(name, value) for name, values in row.items() for value in np.atleast_1d(values) if name != "model"]
     return [row["model"], *(f"--{name.replace('_', '-')}={value}" for name, value in listed), "--json"]
-
-
-def to_rounding(answer):
-    """A worker has one BLAS thread, and on some processors the count of threads changes a float32 sum's last bit."""
-    if isinstance(answer, dict):
-        return {key: to_rounding(value) for key, value in answer.items()}
-    if isinstance(answer, list):
-        return [to_rounding(value) for value in answer]
-    return pytest.approx(answer, rel=1e-5) if isinstance(answer, float) else answer
 
 
 def refusal(reply, status=400):

@@ -55,10 +55,10 @@ class Ledger:
         self._lowest: set[Any] = set()
         self._in_memory: set[Buffer] = set()  # the memrefs
 
-    def _new(self, value: Any, op: Any, role: str = "activation") -> View | None:
+    def _new(self, value: Any, op: Any, role: str = "activation", like: Sizes = ()) -> View | None:
         if (shaped := shape_of(str(value.type))) is None:
             return None
-        shape = self._known(shaped[0], op)
+        shape = self._known(shaped[0], op, like)
         self._views[value] = view = View.whole(Buffer(math.prod(shape), shaped[1], role), shape)
         if str(value.type).startswith("memref"):
             self._in_memory.add(view.buffer)

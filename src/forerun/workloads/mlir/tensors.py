@@ -99,7 +99,8 @@ class TensorReader(Ledger):
         kind, name = class_of(op.name), op.name.removeprefix(OPAQUE)
         name += f" @{op.attributes['callee'].value}" if name.endswith(".call") else ""
         operands = [view for each in op.operands if (view := self._view(each, op))]
-        results = [view for each in op.results if (view := self._new(each, op))]
+        like = operands[0].shape if kind and operands else ()
+        results = [view for each in op.results if (view := self._new(each, op, like=like))]
         if "vector<" in "".join(str(each.type) for each in (*op.operands, *op.results)) or name.startswith("vector."):
             self.unknown[name], operands = None, []  # it moves one vector, and not all of its memref
         if not operands and not results:
