@@ -199,7 +199,7 @@ def test_units_are_read_however_they_are_spelled(cells, expected):
     ("cells", "said"),
     [
         (("64", "128", "1 TB"), "'64' has no unit, and other cells have one"),
-        (("1.118", "1.674", "642"), "'1.118' is ambiguous in this file. Write 1118"),
+        (("1.118", "1.674", "642"), "t.csv, column x: '1.118' is ambiguous in this file. Write 1118"),
         (("$5", "$6", "7 \N{EURO SIGN}"), "and the column is in \\$"),
     ],
 )

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from forerun.models.regression.predictor import RegressionPredictor
 
 _USUAL_WATCH_S, _LONGEST_WATCH_S = 3.0, 3600.0
+_LEAST_TO_INVERT = 0.1  # below it, an error of a few points multiplies the run time
 
 
 def slowdown(
@@ -81,7 +82,7 @@ def _slowdown_lines(found: "Slowdown") -> list[str]:
     interval = f"90% interval {cost.low:.0%} to {cost.high:.0%}, {cost.basis}"
     rows = [
         ["Performance", f"{cost.value:.0%} of that alone  ({interval})"],
-        *([["Run time", f"{1 / cost.value:.2f} times that alone"]] if cost.value else []),
+        *([["Run time", f"{1 / cost.value:.2f} times that alone"]] if cost.value > _LEAST_TO_INVERT else []),
         ["Cores", f"{found.running_cores:.2f} running, {found.waiting_cores:.2f} waiting for their turn"],
         [
             "Watched",

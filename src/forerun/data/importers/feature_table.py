@@ -45,11 +45,7 @@ def read_feature_table(
     totals = _totals(table)
     table = replace(table, rows=table.rows[: len(table.rows) - len(totals)])
     identifiers = list(filter(_IDENTIFIER.fullmatch, names))
-    readers = {
-        name: Reader.fitting(table, [row.cells.get(name) for row in table.rows])
-        for name in (target, *names)
-        if name not in identifiers
-    }
+    readers = {name: _reader(path, table, name) for name in (target, *names) if name not in identifiers}
     if readers[target].kind != "number":
         first = next((cell for row in table.rows if not is_missing(cell := row.cells.get(target))), "")
         raise ForerunError(
@@ -108,6 +104,13 @@ def features_in(table: Table, line: Row, readers: Mapping[str, Reader]) -> dict[
         except ForerunError as error:
             raise ForerunError(f"column {name}: {error}") from error
     return features
+
+
+def _reader(path: str | os.PathLike[str], table: Table, column: str) -> Reader:
+    try:
+        return Reader.fitting(table, [row.cells.get(column) for row in table.rows])
+    except ForerunError as error:
+        raise ForerunError(f"In {path}, column {column}: {error}") from error
 
 
 def _totals(table: Table) -> list[str]:
