@@ -83,11 +83,15 @@ def mlir_rl(folder):
     show(lines)
 
 
+def unusual_programs():
+    texts = Path(__file__).with_name("unusual_programs.mlir").read_text().split("// -----\n")
+    return {(name := text.split()[1]): MlirSource(name, text) for text in texts}
+
+
 def unusual():
     """Only the counts are compared, since they are the same on any machine."""
     found, settings = defaultdict(list), Settings(runtime=IREE, target="x86-64-v3")
-    for text in Path(__file__).with_name("unusual_programs.mlir").read_text().split("// -----\n"):
-        source = MlirSource(text.split()[1], text)
+    for source in unusual_programs().values():
         built, _ = compile_source(source, settings, Method())
         costs = forerun.predict(source, device="cpu", target=settings.target).costs
         for name in ("instructions", "spills"):

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from mlir import unusual_programs
 from serving import to_rounding
 
 import forerun
@@ -21,7 +22,6 @@ from forerun.models.programs.tiling import tiling_of
 from forerun.models.storage import load_predictor
 from forerun.train.examples import graph_of
 from forerun.workloads.frontends import source_of
-from forerun.workloads.frontends.mlir import MlirSource
 from forerun.workloads.mlir.dispatches import launches_of
 from forerun.workloads.mlir.targets import TARGETS
 from forerun.workloads.settings import Settings, Target
@@ -235,13 +235,8 @@ def test_a_stored_predictor_gives_its_old_answer_for_a_stored_program():
     assert {name: cost.value for name, cost in found.items()} == pytest.approx(expected, rel=0.01)
 
 
-def unusual(name):
-    texts = (EXAMPLE.parents[1] / "benchmarks/unusual_programs.mlir").read_text().split("// -----\n")
-    return MlirSource(name, next(text for text in texts if text.split()[1] == name))
-
-
 def test_a_product_that_sums_in_a_wider_float_is_doubted_and_its_interval_holds():
-    answer = forerun.predict(unusual("mm_f16_f32"), device="cpu", target="x86-64-v3")
+    answer = forerun.predict(unusual_programs()["mm_f16_f32"], device="cpu", target="x86-64-v3")
     cost = answer.costs["instructions"]
     assert cost.low < 275 < cost.high < 1000 and cost.basis == "extrapolated"  # IREE 3.14 makes 275
     assert "sums in a wider float" in answer.warnings[0]
@@ -249,17 +244,17 @@ def test_a_product_that_sums_in_a_wider_float_is_doubted_and_its_interval_holds(
 
 @pytest.mark.parametrize("name", ["aff_if", "scf_if"])
 def test_a_condition_inside_loops_is_a_guess(name):
-    answer = forerun.predict(unusual(name), device="cpu", target="x86-64-v3")
+    answer = forerun.predict(unusual_programs()[name], device="cpu", target="x86-64-v3")
     assert "It is assumed that every branch of a condition is taken." in answer.warnings
     assert answer.costs["latency_ms"].low < answer.costs["latency_ms"].value / 40
 
 
 def test_a_vector_store_moves_one_vector():
-    assert costs(unusual("aff_vec"))["latency_ms"].value < 0.2
+    assert costs(unusual_programs()["aff_vec"])["latency_ms"].value < 0.2
 
 
 def test_debug_locations_do_not_hide_the_line():
-    assert forerun.predict(unusual("stablehlo_mlp"), device="cpu").layers[0].name == "line 5"
+    assert forerun.predict(unusual_programs()["stablehlo_mlp"], device="cpu").layers[0].name == "line 5"
 
 
 def test_a_level_is_compiled_for_itself_even_where_it_is_the_hosts(monkeypatch):

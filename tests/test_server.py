@@ -105,8 +105,9 @@ def test_an_mlir_upload_equals_the_command_lines_and_its_locations_open_nothing(
     expected = forerun_cli("predict", file, "--device", "i9-10940x", "--target", "x86-64-v3", "--json").json
     assert server.upload("/v1/predict", file, device="i9-10940x", target="x86-64-v3").json() == to_rounding(expected)
     (secret := tmp_path / "secret").write_text("swordfish\n")
-    file.write_text(f'func.func @f(%a: f32) -> i32 {{ return %a : f32 loc("{secret}":1:1) }}')
-    assert "swordfish" not in refusal(server.upload("/v1/predict", file, device="i9-10940x"))
+    for place in (f'"{secret}":1:1', f'"name"("{secret}":1:1)'):  # only the second reaches the parser
+        file.write_text(f"func.func @f(%a: f32) -> i32 {{ return %a : f32 loc({place}) }}")
+        assert "swordfish" not in refusal(server.upload("/v1/predict", file, device="i9-10940x"))
 
 
 def test_a_batch_goes_on_past_a_row_that_fails(server):

@@ -44,11 +44,7 @@ def _describe(dataset: Dataset) -> Iterator[str]:
     for row in (row for row in dataset.stream() if row.machine and ran_jobs(row.machine)):
         counts[row.source, row.device, _kind(row), row.status.value] += 1
         machines.add(row.machine)
-        is_timed = _kind(row) != "programs" or "latency_ms" in row.costs  # some are only compiled
-        methods.add(
-            row.method
-            and f"{_MEASURED.get(_kind(row), 'Latency is' if is_timed else 'Untimed rows hold')} {row.method}."
-        )
+        methods.add(row.method and f"{_lead_in(row)} {row.method}.")
     if not counts:
         return
     rows = [[*key, f"{count:,}"] for key, count in sorted(counts.items())]
@@ -100,6 +96,13 @@ def _kind(row: Measurement) -> str:
     if row.settings.runtime == IREE:
         return "programs"
     return "kernels" if row.model.startswith("kernel:") else "models"
+
+
+def _lead_in(row: Measurement) -> str:
+    """To the sentence about its method."""
+    if (kind := _kind(row)) == "programs" and "latency_ms" not in row.costs:  # it was only compiled
+        return "Untimed rows hold"
+    return _MEASURED.get(kind, "Latency is")
 
 
 def _is_repeat(row: Measurement) -> bool:

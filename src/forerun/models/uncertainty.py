@@ -106,8 +106,7 @@ def standing_of(card: Card, problem: Problem) -> Standing:
     gaps: dict[str, float] = {}
     if not seen:
         width = math.hypot(_NEVER_MEASURED * (left_out is None), _PER_DOUBLING_OF_BALANCE * _doublings(card, device))
-        figures = " with these figures" * (device.name in card.devices)
-        gaps[f"{device.name}{figures} is not in the training data"] = width
+        gaps[unseen_reason(card, device)] = width
     elif stack not in {stack_term(regime.stack) for regime in on_device}:
         gaps[f"{problem.stack} was not measured on {device.name}"] = _OTHER_STACK
     elif nearest in on_device and nearest in alike and stack_term(nearest.stack) != stack:
@@ -153,6 +152,12 @@ def _mismatch(regime: Regime, problem: Problem) -> tuple[object, ...]:
     differs = (regime.device != problem.device.name, len({"16" in name for name in precisions}), len(set(precisions)))
     is_unlike = (regime.mode == KERNEL) != (problem.mode == KERNEL)
     return (is_unlike, *differs, stack_term(regime.stack) != stack_term(problem.stack), newest_first)
+
+
+def unseen_reason(card: Card, device: Device) -> str:
+    """Two machines may share a name."""
+    figures = " with these figures" * (device.name in card.devices)
+    return f"{device.name}{figures} is not in the training data"
 
 
 def _doublings(card: Card, device: Device) -> float:

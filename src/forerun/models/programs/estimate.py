@@ -10,8 +10,8 @@ from forerun.models.costs import LATENCY, floor_of, within_limits
 from forerun.models.ensemble import Corrected
 from forerun.models.predictor import Cost, Estimate, LayerCost, Timing
 from forerun.models.programs.table import COSTS, FAMILIES, FEATURES
-from forerun.models.uncertainty import Spread
-from forerun.workloads.mlir.dispatches import launches_of, unknown_operators
+from forerun.models.uncertainty import Spread, unseen_reason
+from forerun.workloads.mlir.dispatches import Launch, launches_of, unknown_operators
 from forerun.workloads.mlir.targets import stand_in_for
 
 _OTHER_PROCESSOR = math.log(2.6)  # a Zen 1 took twice as long as its clock would say
@@ -35,8 +35,9 @@ def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[
         name for name in COSTS if name in corrected.others
     )
     costs, reasons = dict[str, Cost](), dict[str, list[str]]()
+    launches = launches_of(case.graph)
     for name in learned:
-        costs[name], own = _cost(card.about(name), name, case, corrected)
+        costs[name], own = _cost(card.about(name), name, case, corrected, launches)
         reasons.setdefault("; ".join(own), []).append(name.removesuffix("_ms"))
     warnings = []
     for why, (*others, last) in reasons.items():
@@ -48,10 +49,12 @@ def program_estimate(card: Card, case: Case, corrected: Corrected, exact: tuple[
         f"Compiled by {case.stack} for {case.target}, with default flags. The call runs on one thread, "
         "warmed up. Instructions and spills are counted in the code, however often they run."
     )
-    return Estimate(costs, (how,), tuple(warnings), _timing(case, corrected) if LATENCY in costs else None)
+    return Estimate(costs, (how,), tuple(warnings), _timing(launches, corrected) if LATENCY in costs else None)
 
 
-def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost, tuple[str, ...]]:
+def _cost(
+    card: Card, name: str, case: Case, corrected: Corrected, launches: tuple[Launch, ...]
+) -> tuple[Cost, tuple[str, ...]]:
     problem, is_time, floor = corrected.problem, name == LATENCY, floor_of(name)
     parts = corrected.times.total_s * problem.counts if is_time else corrected.parts[name]
     if not parts.any():
@@ -60,10 +63,9 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
     nearest = min(card.regimes, key=lambda regime: (regime.precision != problem.step.precision, -regime.errors.high))
     is_elsewhere = is_time and not card.has_seen(problem.device)
     is_larger = corrected.value(name) > card.valid_range.get(name, (0, math.inf))[1]
-    is_mixed = any(each.dispatch.sums_wider_floats for each in launches_of(case.graph))
-    figures = " with these figures" * (problem.device.name in card.devices)
+    is_mixed = any(each.dispatch.sums_wider_floats for each in launches)
     gaps = {
-        f"{problem.device.name}{figures} is not in the training data": _OTHER_PROCESSOR * is_elsewhere,
+        unseen_reason(card, problem.device): _OTHER_PROCESSOR * is_elsewhere,
         "the program is larger than any that was measured": _LARGER * is_larger,
         f"{target} is taken for {stand_in_for(target)}": _OTHER_TUNING * (stand_in_for(target) != target),
         f"the measurements are of {nearest.stack}": _OTHER_VERSION * (nearest.stack != problem.stack),
@@ -85,9 +87,8 @@ def _cost(card: Card, name: str, case: Case, corrected: Corrected) -> tuple[Cost
     return Cost(value, low, high, "extrapolated" if spread.reasons else "learned"), spread.reasons
 
 
-def _timing(case: Case, corrected: Corrected) -> Timing:
+def _timing(launches: tuple[Launch, ...], corrected: Corrected) -> Timing:
     problem, times_s = corrected.problem, corrected.times.total_s
-    launches = launches_of(case.graph)
     repeats = np.array([float(each.repeats) for each in launches])
     launch_s = (times_s * problem.counts / np.bincount(problem.kernel_of, repeats))[problem.kernel_of] * repeats
     call_s = float(problem.host_s.sum())

@@ -168,7 +168,7 @@ def _dispatch(nest: Nest) -> Dispatch:
     written_bytes, inner = _footprint(last.write, last.bounds), _innermost(last)
     dtype = max(zip(footprints, (each.buffer.dtype for each in reads), strict=False), default=(0, result.dtype))[1]
     # TOSA's convolutions narrow their sums again, and were learned as of the narrow type.
-    is_wide = (result if nest.kind == "product" else last.write.buffer).dtype == result.dtype == "f32"
+    is_wide = result.dtype == "f32" and (nest.kind == "product" or last.write.buffer.dtype == "f32")
     if nest.kind in _SUMMING and dtype in ("f16", "bf16") and is_wide:
         dtype, ops = "f32", ops - Counter(cast=ops["cast"])  # operands are widened once, as they are loaded
     return Dispatch(
