@@ -151,8 +151,7 @@ def measure(
         from forerun.api.fpga_sweep import synthesise_design
 
         return synthesise_design(source, machine, parsed, PredictorSet.load(predictor))
-    if parsed.sharding:
-        raise ForerunError("Only one device can be measured. Leave out --sharding and --devices.")
+    parsed.require_measurable()
     if parsed.host_cpu:
         raise ForerunError("A measurement runs on this machine's own processor. Leave out --host-cpu.")
     check_value("cache", cache)

@@ -18,7 +18,7 @@ from forerun.workloads.frontends import Source
 from forerun.workloads.frontends.saved import SavedGraphSource, with_origin
 
 USUAL_DEVICE = "a100-sxm-80gb"
-_APPLIED_LATER = ("sharding", "clock_mhz", "cudnn_benchmark", "host_cpu")
+_APPLIED_LATER = ("clock_mhz", "cudnn_benchmark", "host_cpu")
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +47,8 @@ def save_graph(query: Query, settings: Settings, out: str | os.PathLike[str]) ->
     """Capture one step, and write its graph with the question that it answers."""
     if query.source.runtime:
         raise ForerunError("An MLIR program is a graph already. Ask about the file itself.")
-    later = [flag_name(name) for name in _APPLIED_LATER if getattr(settings, name)]
+    later = [flag for flag in settings.beyond_plain_step() if flag != "--weight-bits"]
+    later += [flag_name(name) for name in _APPLIED_LATER if getattr(settings, name)]
     if settings.runs_under.captured_as:
         later.append(f"--runtime {settings.runtime}")
     if later:

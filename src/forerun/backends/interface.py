@@ -58,6 +58,10 @@ class Backend(ABC):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
+    def with_defaults(self, settings: Settings, device: Device) -> Settings:
+        """Return the settings with those filled in that the runtime does not leave to the model."""
+        return settings
+
     @abstractmethod
     def check(self, settings: Settings, device: Device) -> None:
         """Refuse a device that it cannot run on, or a setting that it has no use for: ignoring one is a guess."""

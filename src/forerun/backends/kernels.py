@@ -20,14 +20,16 @@ from forerun.results.chart_data import ChartData
 from forerun.results.generation import GenerationPrediction, list_assumptions
 from forerun.results.prediction import Prediction
 from forerun.workloads.core.graph import Graph
-from forerun.workloads.core.precision import FP32
-from forerun.workloads.core.settings import Settings, flag_name
+from forerun.workloads.core.precision import FLOAT32_PRECISIONS, FP32
+from forerun.workloads.core.settings import FLASH_ATTENTION, Settings, flag_name
 from forerun.workloads.frontends import Source
 
 if TYPE_CHECKING:
     from forerun.models.predictor_set import PredictorSet
 
-_GPU_SETTINGS = ("clock_mhz", "tensor_parallel", "weight_bits", "host_cpu")
+_SEVERAL_GPUS = ("tensor_parallel", "pipeline_parallel", "devices")
+_GPU_SETTINGS = (*_SEVERAL_GPUS, "devices_per_node", "network_gb_s", "offload", "clock_mhz", "weight_bits", "host_cpu")
+_FIRST_WITH_FLASH_ATTENTION = (8, 0)  # a compute capability
 
 
 class KernelBackend(Backend):
@@ -39,6 +41,8 @@ class KernelBackend(Backend):
         refuse_target(settings)
         if device.platform.is_synthesised:
             refuse_on(device, "runtime", settings.runtime)
+        if device.platform.runs_on_host and settings.sharding:
+            raise ForerunError(f"Sharding only applies to GPUs, and {device.name} is none. Leave out --sharding.")
         given = given_settings(settings)
         for name, value in given.items():
             if name in DESIGN_SETTINGS:
@@ -50,8 +54,12 @@ class KernelBackend(Backend):
             raise ForerunError("--cudnn-benchmark only applies to PyTorch on a GPU. Leave it out.")
         if device.is_only_gpu and (settings.tensor_parallel or 1) > 1:
             raise ForerunError(f"{device.name} is the only GPU of its machine. Leave out --tensor-parallel.")
-        if device.platform.runs_on_host and settings.sharding:
-            raise ForerunError(f"Sharding only applies to GPUs, and {device.name} is none. Leave out --sharding.")
+        if settings.offload and (device.host_gib or not device.platform.has_own_memory):
+            raise ForerunError(f"{device.name} shares the host's memory, so nothing is gained. Leave out --offload.")
+        if settings.attention == FLASH_ATTENTION:
+            _require_flash_attention(settings, device)
+        if settings.mode == "train" and settings.precision == "fp8":
+            device.require_precision("fp8")
         if settings.host_cpu:
             find_host(settings.host_cpu)  # refuses an unknown one before the model is captured
 
@@ -59,8 +67,13 @@ class KernelBackend(Backend):
         return predictors.chosen
 
     def completed(self, settings: Settings, graph: Graph, device: Device) -> Settings:
-        settings = super().completed(settings, graph, device)
-        return replace(settings, **graph.generation.settings) if graph.generation else settings
+        filled = super().completed(settings, graph, device)
+        if graph.generation:
+            return replace(filled, **graph.generation.settings)
+        if settings.has_master_weights:  # the graph's own precision is that of the narrow copy
+            filled = replace(filled, precision=settings.precision)
+        layout = filled.layout
+        return replace(filled, devices=layout.devices, sharding=layout.sharding) if layout.devices > 1 else filled
 
     def estimate(self, captured: CapturedStep, predictors: "PredictorSet") -> Estimates:
         if captured.graph.generation:
@@ -112,6 +125,14 @@ class KernelBackend(Backend):
                 "and fp32-strict in neither."
             )
         return assumptions
+
+
+def _require_flash_attention(settings: Settings, device: Device) -> None:
+    is_too_old = device.capability is not None and device.capability < _FIRST_WITH_FLASH_ATTENTION
+    if is_too_old or not device.platform.has_cuda_libraries:
+        raise ForerunError(f"FlashAttention 2 does not run on {device.name}. Leave out --attention.")
+    if settings.precision in FLOAT32_PRECISIONS:
+        raise ForerunError("FlashAttention 2 takes only 16 bits. Use --precision bf16 or amp-bf16.")
 
 
 def _yielding_to(own: Estimate, estimates: Estimates, captured: CapturedStep) -> Estimates:

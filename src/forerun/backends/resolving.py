@@ -55,10 +55,11 @@ def resolve(source: Source, device: Device, settings: Settings, fpga_flow: str |
 
 
 def check_settings(settings: Settings, device: Device, fpga_flow: str | None = None) -> Settings:
-    """Return the settings with an FPGA's flow filled in, if their backend accepts them on this device."""
+    """Return the settings with an FPGA's flow and the runtime's defaults filled in, if their backend accepts them."""
     if device.platform.is_synthesised and settings.runs_under is EAGER:
         settings = replace(settings, runtime=fpga_flow or YOSYS.name)
     backend = find_backend(settings.runtime)
+    settings = backend.with_defaults(settings, device)
     backend.check(settings, device)
     if settings.stack:
         backend.check_stack(settings.stack, device)

@@ -13,7 +13,7 @@ from forerun.collectors.interference import scenario
 from forerun.collectors.runner_lookup import OWN_DEVICES, is_fpga
 from forerun.collectors.timing import Method
 from forerun.errors import ForerunError, did_you_mean, join_or
-from forerun.workloads.core.settings import NAMES, SETTING_SPECS, Settings
+from forerun.workloads.core.settings import JOB_SETTINGS, NAMES, SETTING_SPECS, Settings
 from forerun.workloads.frontends import front_end_for
 from forerun.workloads.frontends.synthetic import registry
 
@@ -38,7 +38,7 @@ _NUMBERS = {
     "max_tensor_mb": Annotated[float, Bounds(1e-3, 1e7)],
 }
 _METHOD_KEYS = tuple(item.name for item in fields(Method))
-_SETTINGS = tuple(name for name in NAMES if name not in ("stack", "sharding", "devices", "host_cpu"))
+_SETTINGS = tuple(name for name in NAMES if name not in ("stack", "host_cpu", *JOB_SETTINGS))
 _SECTION_KEYS = ("model", "samples", "device", "shapes_from", "neighbours", "parameters", "max_gflops", "max_tensor_mb")
 
 

@@ -13,13 +13,13 @@ from forerun.data.tables import Row, Table
 from forerun.data.units import names_a_cost
 from forerun.devices import Device
 from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.core.settings import NAMES, SETTING_SPECS, Settings
+from forerun.workloads.core.settings import JOB_SETTINGS, NAMES, SETTING_SPECS, Settings
 
 if TYPE_CHECKING:
     from forerun.data.dataset import Dataset
 
 # Columns like host, host_id and cpu describe a user's machines, and are no misspellings.
-_NEVER_GUESSED = ("host_cpu",)
+_NEVER_GUESSED = ("host_cpu", "tokens", "samples", "loss")
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def read_question_table(
     for column in ignored:
         # Ignoring a misspelt setting would answer another question than the one that was asked.
         lacking = [name for name in NAMES if name not in (*table.columns, *_NEVER_GUESSED)]
-        for_any_step = [name for name in lacking if SETTING_SPECS[name].mode != "generate"]
-        # A generation's settings need a closer match, since "weights" and "tokens" are no misspellings.
+        for_any_step = [name for name in lacking if _is_for_any_step(name)]
+        # A job's and a generation's settings need a closer match, since "weights" and "network" are no misspellings.
         hint = did_you_mean(column, for_any_step, cutoff=0.66) or did_you_mean(column, lacking, cutoff=0.8)
         if hint:
             raise ForerunError(f"{path} has the column {column!r}, which is not a setting.{hint} Rename it.")
@@ -130,3 +130,7 @@ def _question(table: Table, row: Row, defaults: Mapping[str, Any], warnings: tup
 
 def _is_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or bool(re.search(r"[,;\[\s]", str(cell).strip()))
+
+
+def _is_for_any_step(name: str) -> bool:
+    return "generate" not in SETTING_SPECS[name].modes and name not in JOB_SETTINGS

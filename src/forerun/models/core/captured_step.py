@@ -21,6 +21,7 @@ from forerun.workloads.core.llvm_targets import named_target
 from forerun.workloads.core.precision import FP32, FP32_STRICT, INT8, TF32
 from forerun.workloads.core.settings import Settings
 from forerun.workloads.fpga.summary import Summary, read_summaries
+from forerun.workloads.training import Rewrites, local_graph, rewrites_for
 
 # The arithmetic of a step whose convolutions run in TF32 and whose products run in full float32.
 FP32_WITH_TF32 = "fp32+tf32"
@@ -41,8 +42,9 @@ def timing_mode(step: Step, launches: int, device: Device) -> str:
 class _WorkedOut:
     """What follows from a step's graph on any device. Moved copies of the step share it."""
 
-    operators: Operators | None = None
-    kernels: dict[tuple[str, Platform], tuple[Schedule, KernelTable]] = field(default_factory=dict)  # by runtime
+    operators: dict[Rewrites, Operators] = field(default_factory=dict)
+    # By those rewrites, the runtime and the platform.
+    kernels: dict[tuple[Rewrites, str, Platform], tuple[Schedule, KernelTable]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -137,9 +139,15 @@ class CapturedStep:
 
     @property
     def operators(self) -> Operators:
-        if self._worked_out.operators is None:
-            self._worked_out.operators = Operators.from_graph(self.graph)
-        return self._worked_out.operators
+        """Those that one GPU runs, which are the graph's own unless a training job's settings change them."""
+        known = self._worked_out.operators
+        if self._rewrites not in known:
+            known[self._rewrites] = Operators.from_graph(local_graph(self.graph, self._rewrites))
+        return known[self._rewrites]
+
+    @cached_property
+    def _rewrites(self) -> Rewrites:
+        return rewrites_for(self.settings)
 
     @property
     def launches(self) -> Schedule:
@@ -171,7 +179,7 @@ class CapturedStep:
         if self.graph.generation:
             raise ForerunError("A generation is many steps, and this takes one. Leave out --mode generate.")
         platform = self.device.platform
-        key = (self.settings.runtime, platform)
+        key = (self._rewrites, self.settings.runtime, platform)
         known = self._worked_out.kernels
         if key not in known:
             launches = schedule(self.operators, self.settings.runs_under, platform)

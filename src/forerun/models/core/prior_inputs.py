@@ -173,7 +173,7 @@ def build_prior(
         launches, captured.kernel_table, captured.step_as_run, device, captured.stack, clock_mhz, revision
     )
     if with_edges:
-        inputs = replace(inputs, edges=dataflow_edges(captured.graph, launches))
+        inputs = replace(inputs, edges=dataflow_edges(captured.operators.graph, launches))
     if with_memory:
         inputs = replace(inputs, replayed_bytes=_replayed_bytes(captured, device))
     return inputs

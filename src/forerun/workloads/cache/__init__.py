@@ -47,7 +47,7 @@ class Lookup:
         self, source: Source, settings: Settings, dispatch_config: DispatchConfig, warn: Callable[[str], None] | None
     ) -> None:
         self._source = source
-        self._settings = replace(settings, precision=settings.captured_precision)
+        self._settings = settings.for_one_gpu()
         self._own_config = dispatch_config
         # A graph with no attention in it holds for every choice of attention kernels, and so for more devices.
         self._shared_config = any_attention(dispatch_config)

@@ -19,6 +19,7 @@ class Runtime:
     captured_as: str = ""  # the runtime whose graph it shares, if it only acts after capture
     is_pytorch: bool = False  # so this machine's torch is its stack, and it can be measured
     fuses_kernels: bool = False  # as torch.compile does
+    keeps_master_weights: bool = False  # a trainer of 16-bit models, with float32 weights and gradients beside them
     is_engine: bool = False  # a serving engine: its own kernels, replayed from CUDA graphs, and a paged cache
     runs_exported_graph: bool = False  # for inference only, optimised ahead of time, and with no Python between kernels
     builds_engine: bool = False  # it writes and times kernels for that graph, and does not take a fixed library's
@@ -48,6 +49,14 @@ COMPILED = Runtime(
     captured_as="eager",
     is_pytorch=True,
     fuses_kernels=True,
+)
+MEGATRON = Runtime(
+    name="megatron",
+    backend="forerun.backends.pytorch:MegatronBackend",
+    tools=("torch",),
+    captured_as="eager",
+    fuses_kernels=True,
+    keeps_master_weights=True,
 )
 SERVING = Runtime(name="serving", backend="forerun.backends.serving:ServingBackend", tools=ENGINES, is_engine=True)
 TENSORRT = Runtime(
@@ -97,7 +106,8 @@ IREE = Runtime(
 )
 
 RUNTIMES = {
-    runtime.name: runtime for runtime in (EAGER, COMPILED, SERVING, TENSORRT, ONNXRUNTIME, YOSYS, HLS4ML, VIVADO, IREE)
+    runtime.name: runtime
+    for runtime in (EAGER, COMPILED, MEGATRON, SERVING, TENSORRT, ONNXRUNTIME, YOSYS, HLS4ML, VIVADO, IREE)
 }
 # The tools of the runtimes that run an exported graph.
 EXPORT_TOOLS = tuple(tool for runtime in RUNTIMES.values() if runtime.runs_exported_graph for tool in runtime.tools)

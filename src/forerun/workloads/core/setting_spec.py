@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from forerun.workloads.core.value_types import ValueType
 
+Mode = Literal["train", "generate"]
+
 
 class Topic(IntEnum):
     """What a setting is about. `--help` lists the topics in this order, and then the flags that take no value."""
@@ -35,7 +37,7 @@ class SettingSpec(NamedTuple):
     metavar: str
     topic: Topic
     label: str
-    mode: str | None
+    modes: tuple[str, ...]
     in_generation: bool
     needs_engine: bool
     requires: Requirement | None
@@ -50,7 +52,7 @@ def setting(
     metavar: str = "",  # the form of a value in `--help`, if the type's own will not do
     topic: Topic = Topic.STEP,
     label: str = "",  # on the web page, if its name in words will not do
-    mode: Literal["train", "generate"] | None = None,  # the only one that takes it; None if any does
+    mode: Mode | tuple[Mode, ...] = (),  # the only ones that take it; none if any does
     in_generation: bool = True,  # False if generating tokens has no use for it
     needs_engine: bool = False,  # so a generation that gives it, and no runtime, is served
     requires: Requirement | None = None,
@@ -64,7 +66,7 @@ def setting(
         metavar or type.metavar,
         topic,
         label,
-        mode,
+        (mode,) if isinstance(mode, str) else mode,
         in_generation,
         needs_engine,
         requires,

@@ -10,16 +10,19 @@ from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.core.input_spec import InputSpec
+from forerun.workloads.core.layout import DDP, FSDP, OFFLOADS, SHARDINGS, USUAL_DEVICES_PER_NODE, Layout
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, INT8, KV_BITS, WEIGHT_BITS
-from forerun.workloads.core.runtimes import EAGER, RUNTIMES, SERVING, Runtime
+from forerun.workloads.core.runtimes import EAGER, MEGATRON, RUNTIMES, SERVING, Runtime
 from forerun.workloads.core.setting_spec import Requirement, SettingSpec, Topic, setting
 from forerun.workloads.core.stacks import parse_stack
 from forerun.workloads.core.value_types import (
+    Bandwidth,
     Choice,
     ClockRate,
     Count,
     Flag,
     Inputs,
+    LargeCount,
     Lengths,
     Names,
     Precision,
@@ -30,6 +33,10 @@ from forerun.workloads.core.value_types import (
     Text,
 )
 
+FUSED_ADAMW, ADAMW_8BIT = "adamw-fused", "adamw-8bit"
+FUSED_LOSS = "fused"
+FLASH_ATTENTION = "flash_attention_2"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -38,7 +45,9 @@ class Settings:
     A new setting goes last, since stored rows and answers list the settings in this order.
     """
 
-    batch: int | None = setting(Count(), "Samples a step. Default: 1, or that of the example inputs.", topic=Topic.SIZE)
+    batch: int | None = setting(
+        Count(), "Samples a pass, on each replica. Default: 1, or that of the example inputs.", topic=Topic.SIZE
+    )
     input: tuple[InputSpec, ...] = setting(
         Inputs(),
         "One sample's shape; repeatable.",
@@ -60,17 +69,19 @@ class Settings:
     )
     runtime: str = setting(
         RuntimeName(),
-        "eager (default), compiled, serving, tensorrt or onnxruntime; on FPGAs, yosys (default), hls4ml or vivado; "
-        "for MLIR, iree.",
+        "eager (default), compiled, megatron, serving, tensorrt or onnxruntime; on FPGAs, yosys (default), hls4ml or "
+        "vivado; for MLIR, iree.",
         default=EAGER.name,
     )
     optimizer: str = setting(
-        Choice("adamw", "adamw-fused", "adam", "sgd", "none"),
-        "adamw, adamw-fused, adam, sgd or none. Default: adamw, fused for Hugging Face models.",
+        Choice("adamw", FUSED_ADAMW, ADAMW_8BIT, "adam", "sgd", "none"),
+        "adamw, adamw-fused, adamw-8bit, adam, sgd or none. Default: adamw, fused for Hugging Face models.",
         default="adamw",
     )
     attention: str = setting(
-        Choice("sdpa", "eager"), "Default: sdpa, the fused kernels.", default="sdpa", metavar="sdpa|eager"
+        Choice("sdpa", "eager", FLASH_ATTENTION),
+        "sdpa (default: the fused kernels that PyTorch picks), flash_attention_2 or eager.",
+        default="sdpa",
     )
     stack: str | None = setting(
         Text(parse_stack),
@@ -92,9 +103,8 @@ class Settings:
         requires=Requirement("lora_rank", "--lora-targets needs a rank. Add --lora-rank, like --lora-rank 16."),
     )
     sharding: str | None = setting(
-        Choice("ddp", "fsdp"),
-        "Train on several GPUs. The batch and the costs are each GPU's.",
-        metavar="ddp|fsdp",
+        Choice(*SHARDINGS, synonyms={"zero3": FSDP}),
+        "How replicas share their state: ddp (default), zero1, zero2, or fsdp, which is also called zero3.",
         topic=Topic.SEVERAL_GPUS,
         mode="train",
         requires=Requirement("devices", "--sharding {value} needs a count of GPUs. Add it, like --devices 8."),
@@ -102,9 +112,9 @@ class Settings:
     )
     devices: int | None = setting(
         Count(),
-        "How many GPUs, with --sharding.",
+        "All the GPUs that train together.",
         topic=Topic.SEVERAL_GPUS,
-        label="GPUs that shard",
+        label="GPUs that train",
         seen_by_capture=False,
     )
     reuse: int | None = setting(
@@ -135,16 +145,16 @@ class Settings:
     )
     weight_bits: int | None = setting(
         Count(among=WEIGHT_BITS),
-        "Generate with narrow weights and 16-bit activations.",
+        "Narrow weights with 16-bit activations: to generate, or with --lora-rank for QLoRA.",
         metavar="8|4",
         topic=Topic.GENERATION,
-        mode="generate",
+        mode=("train", "generate"),
     )
     tensor_parallel: int | None = setting(
         Count(),
-        "Generate on N GPUs that share each layer. Memory is each GPU's.",
+        "GPUs that share each layer, to train or to generate. Memory is each GPU's.",
         topic=Topic.SEVERAL_GPUS,
-        mode="generate",
+        mode=("train", "generate"),
     )
     kv_bits: int | None = setting(
         Count(among=KV_BITS),
@@ -196,6 +206,65 @@ class Settings:
         label="Host's processor",
         seen_by_capture=False,
     )
+    accumulate: int | None = setting(
+        Count(),
+        "Passes for each optimiser step, which are a pipeline's micro-batches. Default: 1.",
+        topic=Topic.SIZE,
+        label="Accumulation",
+        mode="train",
+        seen_by_capture=False,
+    )
+    pipeline_parallel: int | None = setting(
+        Count(), "Stages that share the layers out.", topic=Topic.SEVERAL_GPUS, mode="train", seen_by_capture=False
+    )
+    devices_per_node: int | None = setting(
+        Count(),
+        f"GPUs in one machine. Default: {USUAL_DEVICES_PER_NODE}.",
+        topic=Topic.SEVERAL_GPUS,
+        label="GPUs a node",
+        mode="train",
+        seen_by_capture=False,
+    )
+    network_gb_s: float | None = setting(
+        Bandwidth(),
+        "All of one node's links to the others, in GB/s each way. Default: what is usual for the card.",
+        topic=Topic.SEVERAL_GPUS,
+        label="Network, GB/s",
+        mode="train",
+        seen_by_capture=False,
+    )
+    loss: str | None = setting(
+        Choice(FUSED_LOSS, synonyms={"chunked": FUSED_LOSS}),
+        "Take the output layer and cross-entropy in chunks, which never holds all logits.",
+        metavar=FUSED_LOSS,
+        label="A fused loss",
+        mode="train",
+        seen_by_capture=False,
+    )
+    offload: str | None = setting(
+        Choice(*OFFLOADS, synonyms={"optimiser": "optimizer"}),
+        "Keep the optimiser, or the weights as well, in the host's memory.",
+        metavar="|".join(OFFLOADS),
+        label="Offloading",
+        mode="train",
+        seen_by_capture=False,
+    )
+    tokens: int | None = setting(
+        LargeCount(),
+        "Of the whole job, like 1B or 1e9.",
+        topic=Topic.SIZE,
+        label="A job's tokens",
+        mode="train",
+        seen_by_capture=False,
+    )
+    samples: int | None = setting(
+        LargeCount(),
+        "Of the whole job, over all its epochs.",
+        topic=Topic.SIZE,
+        label="A job's samples",
+        mode="train",
+        seen_by_capture=False,
+    )
     # The names that a user gave, whether or not at their defaults. It is no setting.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
@@ -218,6 +287,8 @@ class Settings:
             settings._check_generation()
         else:
             settings._check_step()
+        if settings.mode == "train":
+            settings._check_training()
         return settings
 
     def _specs_in_use(self) -> dict[str, SettingSpec]:
@@ -237,25 +308,43 @@ class Settings:
             )
         in_use = self._specs_in_use()
         for name, spec in in_use.items():
-            if spec.mode == "train" and self.mode != "train":
+            if spec.modes == ("train",) and self.mode != "train":
                 raise ForerunError(f"{setting_label(name)} only applies to a training step. Add --mode train.")
             if spec.requires and spec.requires.name not in in_use:
                 raise ForerunError(spec.requires.refusal.format(value=getattr(self, name)))
         if self.autograd and (self.mode == "train" or not self.runs_under.is_pytorch):
             raise ForerunError("--autograd only applies to inference in PyTorch. Leave it out.")
-        if (self.devices or 1) > 1:
-            if self.mode == "generate":
-                raise ForerunError(f"--devices is for training. To generate, use --tensor-parallel {self.devices}.")
-            if not self.sharding:
-                raise ForerunError("--devices needs a way to share the work. Add --sharding ddp or --sharding fsdp.")
+        if (self.devices or 1) > 1 and self.mode != "train":
+            other = f"To generate, use --tensor-parallel {self.devices}." if self.mode == "generate" else ""
+            raise ForerunError(f"--devices is for training. {other or 'Add --mode train, or leave it out.'}")
 
     def _check_step(self) -> None:
         """Refuse what only a generation takes."""
-        unsuited = [flag_name(name) for name, spec in self._specs_in_use().items() if spec.mode == "generate"]
+        in_use = self._specs_in_use()
+        for name, spec in in_use.items():
+            if len(spec.modes) > 1 and self.mode not in spec.modes:
+                raise ForerunError(
+                    f"{flag_name(name)} only applies to generating tokens and to training. "
+                    "Add --mode generate or --mode train, or leave it out."
+                )
+        unsuited = [flag_name(name) for name, spec in in_use.items() if spec.modes == ("generate",)]
         unsuited += [f"A list in {flag_name(name)}" for name in self._listed_lengths()]
         if unsuited:
             raise ForerunError(
                 f"{unsuited[0]} only applies to generating tokens. Add --mode generate, or leave it out."
+            )
+
+    def _check_training(self) -> None:
+        layout = self.layout  # it refuses sizes that do not divide the GPUs
+        if self.weight_bits and not self.lora_rank:
+            raise ForerunError("Narrow weights cannot be trained. For QLoRA, add --lora-rank, like --lora-rank 16.")
+        if self.weight_bits and str(self.precision).removeprefix("amp-") not in ("None", "fp16", "bf16"):
+            raise ForerunError("--weight-bits needs 16-bit activations. Use --precision fp16 or bf16, or leave it out.")
+        if self.tokens and self.samples:
+            raise ForerunError("--tokens and --samples both give the size of the job. Leave one out.")
+        if layout.offload and self.optimizer in (ADAMW_8BIT, "none"):
+            raise ForerunError(
+                f"--offload has the host run the optimiser, which {self.optimizer} cannot. Leave one out."
             )
 
     def _check_generation(self) -> None:
@@ -269,7 +358,7 @@ class Settings:
         for name, spec in in_use.items():
             if spec.needs_engine and not runtime.is_engine:
                 raise ForerunError(f"{flag_name(name)} is a serving engine's. Use --runtime serving, or leave it out.")
-        if runtime.is_engine and self.attention != "sdpa":
+        if runtime.is_engine and self.attention == "eager":
             raise ForerunError("A serving engine has its own attention kernels. Leave out --attention.")
         if runtime.is_engine and str(self.precision).startswith("amp-"):
             raise ForerunError(f"A serving engine has no autocast. Use --precision {str(self.precision)[4:]}.")
@@ -293,15 +382,70 @@ class Settings:
         return RUNTIMES[self.runtime]
 
     @property
+    def layout(self) -> Layout:
+        """How a training job's GPUs are arranged. Any other step is one pass on one GPU."""
+        if self.mode != "train":
+            return Layout()
+        tensor_parallel, stages = self.tensor_parallel or 1, self.pipeline_parallel or 1
+        return Layout(
+            devices=self.devices or tensor_parallel * stages,
+            tensor_parallel=tensor_parallel,
+            stages=stages,
+            devices_per_node=self.devices_per_node or USUAL_DEVICES_PER_NODE,
+            sharding=self.sharding or DDP,
+            passes=self.accumulate or 1,
+            offload=self.offload,
+        )
+
+    @property
+    def has_master_weights(self) -> bool:
+        """Whether the model runs in 16 bits while the optimiser steps a float32 copy of its weights.
+
+        That is how mixed precision is done wherever state is sharded or offloaded. Elsewhere it is autocast.
+        """
+        if self.mode != "train":
+            return False
+        layout = self.layout
+        is_apart = layout.optimizer_shards > 1 or bool(layout.offload)
+        is_mixed = str(self.precision).startswith("amp-") and is_apart
+        return is_mixed or self.precision == "fp8" or self.runs_under.keeps_master_weights
+
+    def beyond_plain_step(self) -> list[str]:
+        """Return the flags with which a training step is more than one GPU's run of the model as it is written."""
+        if self.mode != "train":
+            return []
+        names = (*JOB_SETTINGS, "tensor_parallel", "weight_bits")
+        flags = [flag_name(name) for name in names if getattr(self, name) not in (None, 1)]
+        values = {"optimizer": ADAMW_8BIT, "precision": "fp8", "runtime": MEGATRON.name}
+        return flags + [f"{flag_name(name)} {value}" for name, value in values.items() if getattr(self, name) == value]
+
+    def require_measurable(self) -> None:
+        """Refuse a training step that Forerun predicts and does not run."""
+        if flags := self.beyond_plain_step():
+            raise ForerunError(f"Only one device's plain step can be measured. Leave out {' and '.join(flags)}.")
+
+    @property
     def captured_precision(self) -> str | None:
         """The precision of the graph that answers for it."""
+        if self.precision and self.has_master_weights:
+            return "bf16" if self.precision == "fp8" else self.precision.removeprefix("amp-")
         return "fp16" if self.precision == INT8 and self.runs_under.builds_engine else self.precision
+
+    def for_one_gpu(self) -> "Settings":
+        """Return the settings of the step that is captured. A job is worked out from one GPU's plain step."""
+        settings = replace(self, precision=self.captured_precision)
+        if self.mode != "train":
+            return settings
+        optimizer = FUSED_ADAMW if self.optimizer == ADAMW_8BIT else self.optimizer
+        later: dict[str, Any] = dict.fromkeys((*JOB_SETTINGS, "tensor_parallel"))
+        runtime = self.runs_under.captured_as or self.runtime
+        return replace(settings, **later, optimizer=optimizer, runtime=runtime)
 
     def for_capture(self) -> "Settings":
         """Return a copy without what acts on a graph only through `DispatchConfig`, or only after capture."""
         unseen = {name: spec.default for name, spec in SETTING_SPECS.items() if not spec.seen_by_capture}
         runtime = self.runs_under.captured_as or self.runtime
-        return replace(self, runtime=runtime, precision=self.captured_precision, **unseen)
+        return replace(self.for_one_gpu(), runtime=runtime, **unseen)
 
     def to_dict(self) -> dict[str, Any]:
         """Return every setting, ready for JSON and accepted by `parse`."""
@@ -322,6 +466,11 @@ class Settings:
 
 SETTING_SPECS: dict[str, SettingSpec] = {each.name: each.metadata["spec"] for each in fields(Settings) if each.metadata}
 NAMES = tuple(SETTING_SPECS)
+# These act on a training step only after it has been captured.
+JOB_SETTINGS = (
+    *(name for name, spec in SETTING_SPECS.items() if spec.modes == ("train",) and not spec.seen_by_capture),
+    "devices",
+)
 _LENGTHS = tuple(name for name, spec in SETTING_SPECS.items() if isinstance(spec.type, Lengths))
 _DEFAULTS = Settings().to_dict()
 

@@ -6,7 +6,8 @@
 import numbers
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from forerun.errors import ForerunError, join_or
@@ -19,6 +20,9 @@ MAX_COUNT = 2**24
 MAX_LISTED_REQUESTS = 4096
 _LOWEST_CLOCK_MHZ = 100  # as in a device file
 _LONGEST_NAME = 200
+_MAX_LARGE_COUNT = 10**15  # a thousand trillion tokens, which JSON's numbers still hold exactly
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_LEAST_GB_S, _MOST_GB_S = 0.001, 100_000
 
 
 class ValueType(ABC):
@@ -122,6 +126,46 @@ def refuse_thousands(flag: str, text: str) -> None:
             raise ForerunError(f"{flag} {text} may be one number or a list. Write {number}, or put ; between lengths.")
 
 
+class LargeCount(ValueType):
+    """A whole number, which may be written as 1.5B, 1e9 or 1,000,000."""
+
+    metavar = "N"
+
+    def parse(self, flag: str, value: Any) -> int:
+        text = "" if isinstance(value, bool) else _folded(value)[:_LONGEST_NAME]
+        if re.fullmatch(r"[0-9]{1,3}([,_][0-9]{3})+", text):
+            text = re.sub("[,_]", "", text)
+        match = re.fullmatch(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e\+?[0-9]{1,2})?) ?([kmbgt]?)", text)
+        count = Decimal(match[1]) * _MULTIPLES[match[2]] if match else Decimal(0)
+        if not 1 <= count <= _MAX_LARGE_COUNT or count % 1:
+            raise ForerunError(
+                f"{flag} is {value!r:.60}. Give a whole number from 1 to 1000T, like 50000, 1.5B or 1e9."
+            )
+        return int(count)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["integer", "string"]}
+
+
+class Bandwidth(ValueType):
+    """A link's rate, in GB/s."""
+
+    cell_type = float
+    flag_type = float
+    metavar = "X"
+
+    def parse(self, flag: str, value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not is_number or not _LEAST_GB_S <= float(value) <= _MOST_GB_S:
+            raise ForerunError(
+                f"{flag} is {value!r:.60}. Give GB/s from {_LEAST_GB_S} to {_MOST_GB_S:,}: 400 Gbit/s is 50."
+            )
+        return float(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "number", "minimum": _LEAST_GB_S, "maximum": _MOST_GB_S}
+
+
 class Share(ValueType):
     """A number above 0, and at most 1."""
 
@@ -139,10 +183,11 @@ class Share(ValueType):
 
 
 class Choice(ValueType):
-    """One of a few names, in any case, and with or without `prefix`."""
+    """One of a few names, in any case, and with or without `prefix`. `synonyms` are other names for them."""
 
-    def __init__(self, *choices: str, prefix: str = "") -> None:
+    def __init__(self, *choices: str, prefix: str = "", synonyms: Mapping[str, str] | None = None) -> None:
         self._choices = choices
+        self._synonyms = synonyms or {}
         self._prefix = prefix
 
     @property
@@ -152,6 +197,7 @@ class Choice(ValueType):
 
     def parse(self, flag: str, value: Any) -> str:
         choice = _folded(value).removeprefix(self._prefix)
+        choice = self._synonyms.get(choice, choice)
         if choice not in self.choices:
             raise ForerunError(f"{flag} {value} is not supported. {self._remedy(choice)}")
         return choice

@@ -47,3 +47,9 @@ def foreach(call: Call) -> Work:
     """One operation over a list of tensors, as optimisers use."""
     launches = max(1, -(-len(call.outputs) // _TENSORS_PER_FOREACH_LAUNCH))
     return Work("foreach", sum(tensor.elements for tensor in call.outputs), call.bytes, launches)
+
+
+@formula("_quantise _dequantise _fused_cross_entropy")
+def library_pass(call: Call) -> Work:
+    """The one pass that a library's own kernel makes over a tensor, in a graph that `workloads.training` changed."""
+    return Work("elementwise", 2 * call.outputs[0].elements, call.bytes)

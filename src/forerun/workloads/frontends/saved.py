@@ -13,7 +13,7 @@ from forerun.workloads.core.dispatch import DispatchConfig
 from forerun.workloads.core.graph import MAX_OPS, Graph
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, FP32, FP32_STRICT
 from forerun.workloads.core.runtimes import EAGER
-from forerun.workloads.core.settings import NAMES, Settings, flag_name
+from forerun.workloads.core.settings import ADAMW_8BIT, NAMES, Settings, flag_name
 from forerun.workloads.fpga.choices import Choices
 from forerun.workloads.fpga.summary import design_runtime
 from forerun.workloads.frontends.source import Source, user_path
@@ -87,14 +87,16 @@ class SavedGraphSource(Source):
 
     def with_model_defaults(self, settings: Settings) -> Settings:
         settings = super().with_model_defaults(settings)
+        self._require_own(settings)
         if not self._settings:
             return settings
-        self._require_own(settings)
         fixed = {name: getattr(self._settings, name) for name in self._settings.chosen()}
         for name in self._resizable:
             fixed[name] = getattr(settings, name) or fixed.get(name)
-        if self._only_switches_tf32(settings):
+        if self._only_switches_tf32(settings) or (settings.precision and settings.has_master_weights):
             fixed.pop("precision", None)
+        if settings.optimizer == ADAMW_8BIT:  # which is worked out from the fused one
+            fixed.pop("optimizer", None)
         return replace(settings, **fixed)
 
     def _only_switches_tf32(self, settings: Settings) -> bool:
@@ -111,7 +113,6 @@ class SavedGraphSource(Source):
             raise ForerunError(
                 f"{self.name} was captured for a device or a stack that runs the model in other types. {_AGAIN}"
             )
-        self._require_own(settings)
         graph = self._at_size(settings)
         if self._only_switches_tf32(settings):
             graph = replace(graph, step=replace(graph.step, precision=str(settings.precision)))
@@ -155,6 +156,8 @@ class SavedGraphSource(Source):
         graph = self._graph
         stated = settings.stated
         asked = settings.for_capture()
+        if settings.precision == graph.step.precision:  # autocast's graph also answers for master weights
+            asked = replace(asked, precision=settings.precision)
         defaults = Settings(runtime=design_runtime(graph) or EAGER.name)
         own: dict[str, Any] = {name: getattr(self._settings, name) for name in NAMES if self._settings}
         own |= vars(graph.step) | (graph.generation.settings if graph.generation else {})

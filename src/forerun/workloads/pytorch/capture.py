@@ -11,7 +11,7 @@ from torch import nn
 from forerun.errors import ForerunError
 from forerun.workloads.core.dispatch import DispatchConfig
 from forerun.workloads.core.graph import Graph, Step
-from forerun.workloads.core.settings import Settings
+from forerun.workloads.core.settings import FLASH_ATTENTION, Settings
 from forerun.workloads.pytorch import (
     generating,
     lifetimes,
@@ -42,9 +42,13 @@ def capture(spec: ModelSpec, settings: Settings, dispatch_config: DispatchConfig
     """Capture one step. Where it branches on values that cannot be known, keep the costliest outcome."""
     if settings.attention == "eager":
         dispatch_config = replace(dispatch_config, attention_kernels=())
+    if settings.attention == FLASH_ATTENTION:
+        dispatch_config = replace(dispatch_config, attention_kernels=(FLASH_ATTENTION, "efficient"))
     plan = plan_for(spec, settings, dispatch_config)
     if plan.narrow or plan.weight_bits or plan.precision == "fp8":
         settings = replace(settings, precision=plan.wide_precision)
+    if settings.mode == "train":  # so that adapters over a checkpoint's narrow weights are QLoRA's too
+        settings = replace(settings, weight_bits=plan.weight_bits)
     with isolated(), lifetimes.cycles_kept():
         inputs = spec.inputs(settings)
         capture_once = partial(_capture_once, spec, inputs, settings, dispatch_config, plan)

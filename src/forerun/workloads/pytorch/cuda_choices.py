@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from forerun.workloads.core.dispatch import DispatchConfig
+from forerun.workloads.core.settings import FLASH_ATTENTION
 from forerun.workloads.pytorch import autocast, shapes
 
 aten = torch.ops.aten
@@ -84,6 +85,7 @@ def _attention_kernel(
     takes = {
         "cudnn": not learned_mask and half and aligned and max(head_size, value_size) <= 128,
         "flash": half and mask is None and head_size == value_size <= 256,
+        FLASH_ATTENTION: half and head_size == value_size <= 256 and (mask is None or _is_window(mask)),
         "efficient": aligned and heads_suit and query.dtype != torch.float64,
         "cpu": head_size == value_size and not (dropout or learned_mask),
     }
@@ -91,6 +93,11 @@ def _attention_kernel(
     allowed: dict[str, Any] = {"cudnn": cuda.cudnn_sdp_enabled, "efficient": cuda.mem_efficient_sdp_enabled}
     usable = (k for k in dispatch_config.attention_kernels if takes[k] and allowed.get(k, cuda.flash_sdp_enabled)())
     return next(usable, None)
+
+
+def _is_window(mask: torch.Tensor) -> bool:
+    """Whether a mask may be a sliding window's, which transformers gives FlashAttention as a number."""
+    return mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1] == 1 and mask.shape[2] == mask.shape[3]
 
 
 def _attention(
@@ -117,6 +124,8 @@ def _attention(
         if dispatch_config.fallback_in_fp32:
             return None  # PyTorch's own fallback, which is what CUDA runs too
         return plain_attention(query, key * 1.0, value, mask, dropout, is_causal, scale, enable_gqa)  # it scales both
+    if kernel == FLASH_ATTENTION:
+        kernel, is_causal, mask = "flash", is_causal or mask is not None, None
     if mask is not None:
         if mask.dtype == torch.bool:
             zero = torch.scalar_tensor(0.0, dtype=query.dtype, device=shapes.META)

@@ -27,6 +27,7 @@ _RANDOM_BLOCK = 2**20 + 7  # odd, so that its repeats do not line up with a tens
 @contextmanager
 def real_step(spec: ModelSpec, settings: Settings, device: str) -> Iterator[Callable[[], Any]]:
     """Yield a function that runs one step. It changes `spec.module`, so that must be nobody else's."""
+    settings.require_measurable()
     generates = settings.mode == "generate"
     if generates:
         if (settings.tensor_parallel or 1) > 1 or settings.weight_bits or settings.precision == "fp8":

@@ -18,6 +18,7 @@ SETTINGS = (
     "reparameterize",
     "lora_rank",
     "lora_targets",
+    "weight_bits",
     "checkpointing",
     "attention",
     "channels_last",
@@ -36,7 +37,7 @@ def _apply(module: nn.Module, settings: Settings) -> list[str]:
     if settings.reparameterize:
         notes.append(reparameterize(module))
     if settings.lora_rank:
-        notes.append(add_lora(module, settings.lora_rank, settings.lora_targets))
+        notes.append(add_lora(module, settings.lora_rank, settings.lora_targets, bool(settings.weight_bits)))
     if settings.checkpointing:
         notes.append(add_checkpointing(module))
     if settings.attention == "eager":
@@ -91,7 +92,7 @@ def _folding_methods() -> set[str]:
     return names
 
 
-def add_lora(module: nn.Module, rank: int, chosen: str | None) -> str:
+def add_lora(module: nn.Module, rank: int, chosen: str | None, is_qlora: bool = False) -> str:
     import peft
     from peft.tuners.tuners_utils import cast_adapter_dtype
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
@@ -110,6 +111,8 @@ def add_lora(module: nn.Module, rank: int, chosen: str | None) -> str:
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, target_modules=targets), module)
     except ValueError as error:
         raise ForerunError(f"PEFT cannot adapt {where}. Name linear layers in --lora-targets.") from error
+    if is_qlora:
+        return f"QLoRA of rank {rank} on {where}, in 16 bits. Each product first widens its frozen weight."
     cast_adapter_dtype(module, "default")  # to fp32, as `get_peft_model` does
     return f"LoRA of rank {rank} on {where}, in fp32; all other weights are frozen."
 

@@ -24,6 +24,9 @@ def plan_for(spec: ModelSpec, settings: Settings, dispatch_config: DispatchConfi
     """Return the plan of a step, in any mode. It refuses types that an engine cannot run on the device."""
     support = Support(dispatch_config)
     declared = spec.quantisation
+    if settings.mode == "train" and settings.lora_rank and (declared or settings.weight_bits):
+        # QLoRA loads the model in 16 bits, which leaves autocast nothing to do.
+        settings = replace(settings, precision=settings.precision and settings.precision.removeprefix("amp-"))
     plan = _unquantised(spec, settings, support)
     if declared:
         plan = _with_checkpoint(plan, declared, spec, settings, support)
@@ -124,8 +127,8 @@ def _as_asked(plan: Plan, spec: ModelSpec, settings: Settings) -> Plan:
     if settings.weight_bits and any(weight.kind == EXPERTS for weight in weights):
         kinds = (LINEAR,)
         plan = plan.warning(
-            "The experts stay at 16 bits, since bitsandbytes converts only linear layers in transformers. "
-            "An engine narrows them too: use --runtime serving."
+            "The experts stay at 16 bits, since bitsandbytes converts only linear layers in transformers."
+            + (" An engine narrows them too: use --runtime serving." if settings.mode == "generate" else "")
         )
     chosen = (weight for weight in weights if weight.kind in kinds and weight.is_text)
     return replace(plan, narrow=tuple(NarrowWeight(weight, narrowing) for weight in chosen))
@@ -179,8 +182,8 @@ def _with_checkpoint(plan: Plan, declared: Quantisation, spec: ModelSpec, settin
 
 
 def _unmodelled_use(settings: Settings, support: Support) -> str | None:
-    if settings.mode == "train":
-        return "training"
+    if settings.mode == "train" and not settings.lora_rank:
+        return "only adapters can be trained over it: add --lora-rank"
     if not support.target.has_gpu_kernels:
         return "on a CPU"
     if settings.precision not in (None, "fp8", *_HALF_PRECISIONS):
