@@ -8,6 +8,9 @@ from typing import Literal
 
 RELATIVE_PERFORMANCE = "relative_performance"  # a job's speed over its speed alone; a cost of rows with features
 KV_CACHE = "kv_cache_bytes"
+MFU = "mfu"  # the model's own FLOPs, with no recomputation, over what the GPUs' peaks allow
+HOURS, JOB_ENERGY, JOB_PRICE = "hours", "energy_kwh", "price"  # of a whole training job
+HOST_MEMORY = "host_memory_bytes"  # what offloading takes of one node's
 
 SMALLEST_FLOOR = 1e-9
 _FLOORS = {"amount": SMALLEST_FLOOR, "share": 1e-3, "count": 1.0}
@@ -61,6 +64,11 @@ _DECLARED = (
     CostSpec(KV_CACHE, "KV cache", "bytes", "count", is_stored=False, is_on_page=False),
     CostSpec("energy_j", "Energy", "J"),
     CostSpec("power_w", "Power", "W"),
+    CostSpec(MFU, "MFU", kind="share", is_stored=False),
+    CostSpec(HOURS, "Hours", is_stored=False, own_page_label="The job, in hours"),
+    CostSpec(JOB_ENERGY, "Job's energy", "kWh", is_stored=False),
+    CostSpec(JOB_PRICE, "Job's price", is_stored=False),
+    CostSpec(HOST_MEMORY, "Host memory", "bytes", "count", is_stored=False),
     CostSpec("sm_activity", "Sm activity", kind="share", is_on_page=False),
     CostSpec("sm_occupancy", "Sm occupancy", kind="share", is_on_page=False),
     CostSpec(RELATIVE_PERFORMANCE, "Relative performance", kind="share", is_stored=False, is_on_page=False),

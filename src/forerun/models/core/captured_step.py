@@ -12,10 +12,12 @@ from forerun.models.priors.kernels.features import CUDNN_OP_CLASSES, OP_CLASSES,
 from forerun.models.priors.kernels.schedule import Schedule, schedule
 from forerun.models.priors.memory.arena import arena_trace
 from forerun.models.priors.memory.platform import cublas_workspace_bytes
-from forerun.models.priors.memory.sharding import shared_out
+from forerun.models.priors.memory.fused import fused_trace
+from forerun.models.priors.memory.job import stage_trace
 from forerun.models.priors.memory.trace import Trace, kernel_requests
 from forerun.models.priors.operators import Operators
 from forerun.models.priors.prior_table import PriorTable
+from forerun.models.priors.training.stages import Stage, split_into_stages
 from forerun.workloads.core.graph import Graph, Step
 from forerun.workloads.core.llvm_targets import named_target
 from forerun.workloads.core.precision import FP32, FP32_STRICT, INT8, TF32
@@ -192,12 +194,39 @@ class CapturedStep:
         return engine_for(self.graph, self.device, self.settings)
 
     @cached_property
+    def stages(self) -> list[Stage]:
+        """The parts of a training step that a pipeline's GPUs run. With no pipeline there is one."""
+        return split_into_stages(self.operators, self.settings.layout)
+
+    @cached_property
     def trace(self) -> Trace:
-        """The step's requests for memory, on one device."""
-        if self.settings.runs_under.runs_exported_graph:
-            return arena_trace(self.graph, self.launches.exported, self.arithmetic == INT8)
-        trace = Trace.from_storages(self.engine.prefilling(self.graph) if self.engine else self.graph)
-        trace = shared_out(self.graph, trace, self.settings.sharding, self.settings.devices or 1)
+        """The step's requests for memory, on the fullest device."""
+        return max(self.stage_traces, key=lambda trace: trace.least_bytes) if self._is_job else self.plain_trace
+
+    @cached_property
+    def stage_traces(self) -> list[Trace]:
+        """The requests of one GPU of each of a training step's stages."""
+        if not self._is_job:
+            return [self.plain_trace]
+        return [stage_trace(self.operators.graph, self.plain_trace, stage, self.settings) for stage in self.stages]
+
+    @property
+    def _is_job(self) -> bool:
+        if not self.settings.beyond_plain_step():
+            return False
+        if not self.graph.storages:
+            raise ForerunError("This graph is too old to hold the lifetimes that a job needs. Capture the model again.")
+        return True
+
+    @cached_property
+    def plain_trace(self) -> Trace:
+        """The requests of one pass and the optimiser, if one device held every stage and shared nothing."""
+        runtime = self.settings.runs_under
+        if runtime.runs_exported_graph:
+            return arena_trace(self.graph, self.launches.fused, self.arithmetic == INT8)
+        trace = Trace.from_storages(self.engine.prefilling(self.graph) if self.engine else self.operators.graph)
+        if runtime.fuses_kernels:
+            trace = fused_trace(trace, self.launches.fused)
         if not self.device.platform.has_cuda_libraries:
             return trace
         return trace.followed_by(kernel_requests(self.operators, cublas_workspace_bytes(self.device, self.stack)))

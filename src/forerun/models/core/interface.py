@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Card
 from forerun.models.priors.memory.verdict import Verdict
+from forerun.models.priors.training.pipeline import JobRun
 
 Basis = Literal["measured", "learned", "extrapolated", "analytical"]
 
@@ -50,12 +51,21 @@ class Timing:
     time_shares: Mapping[str, float]  # "compute", "memory" and "launches"; they add up to 1
     layer_times: LayerTimes  # they add up to the latency
     kernel_s: NDArray[np.float64]  # for each of the step's distinct kernels
+    host_s: NDArray[np.float64]  # for each launch
     host_bound_until_batch: int | None = None
 
     @property
     def layers(self) -> tuple[LayerCost, ...]:
         names, operators, latency_ms, shares = self.layer_times
         return tuple(map(LayerCost, names, operators, latency_ms.tolist(), shares.tolist()))
+
+
+@dataclass(frozen=True)
+class JobTiming:
+    """Where an optimiser step's time goes, on the busiest stage."""
+
+    split_ms: Mapping[str, float]  # "compute", "communication", "bubble" and "optimizer"; they add up to the latency
+    run: JobRun  # under its first scenario, it is the step as it is likeliest to run
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,7 @@ class MemoryUse:
     peak_phase: str  # "forward", "backward" or "optimizer"
     context_bytes: int  # part of the split's overhead
     usable_bytes: int  # the card's memory, less what the driver keeps
+    stage_bytes: tuple[int, ...] = ()  # `memory_bytes` on each stage of a pipeline
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,7 @@ class Estimate:
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     timing: Timing | None = None
+    job: JobTiming | None = None
     memory: MemoryUse | None = None
     verdict: Verdict | None = None
     chip: ChipUse | None = None

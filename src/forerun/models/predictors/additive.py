@@ -44,7 +44,6 @@ from forerun.workloads.core.stacks import CURRENT_TORCH
 _OWN_ESTIMATES = {"layers": design_estimate, "dispatches": program_estimate}
 _MOST_PEERS = 8
 _LEAST_CLOCK_SHARE, _ODD_CLOCK = 1 / 3, 1.15  # of those measured; a judged factor beyond them
-_SLOW_LINK_GB_S = 10  # PCIe with no peer-to-peer access
 
 
 @dataclass(frozen=True)
@@ -264,18 +263,13 @@ def _latency_warnings(latency: Latency, captured: CapturedStep) -> Iterator[str]
         could_state_host = latency.unknown_host_share > NOTABLE_SHARE and not captured.device.launch_us
         remedy = f" {HOST_REMEDY}" if could_state_host else ""
         yield f"Latency is extrapolated: {'; '.join(reasons)}.{remedy}"
-    if (captured.settings.devices or 1) > 1:
-        yield (
-            "The latency is that of one GPU working alone. Only the top of its interval allows for the traffic "
-            f"between GPUs, at {_SLOW_LINK_GB_S} GB/s."
-        )
 
 
 def _timing(latency: Latency, captured: CapturedStep, revision: int) -> Timing:
     prior_inputs, times, path = latency.prior_inputs, latency.times, latency.path
     layers = breakdown.by_layer(captured.operators, captured.launches, prior_inputs, times, path)
     crossover = host_bound_until(captured, prior_inputs, times, revision) if captured.device.has_data_sheet else None
-    return Timing(breakdown.by_limit(prior_inputs, times, path), layers, times.total_s, crossover)
+    return Timing(breakdown.by_limit(prior_inputs, times, path), layers, times.total_s, prior_inputs.host_s, crossover)
 
 
 def _clock_share(captured: CapturedStep) -> float:
@@ -290,17 +284,4 @@ def _adjusted(latency: Cost, captured: CapturedStep) -> Cost:
     """The latency, with an interval that allows for the settings that a step's kernels do not show."""
     if _has_odd_clock(captured):
         latency = Cost(latency.value, latency.low / _ODD_CLOCK, latency.high * _ODD_CLOCK, "extrapolated")
-    if (captured.settings.devices or 1) == 1:
-        return latency
-    return replace(latency, high=latency.high + _exchange_ms(captured), basis="extrapolated")
-
-
-def _exchange_ms(captured: CapturedStep) -> float:
-    """Over a ring, with nothing overlapped. DDP reduces gradients; FSDP also gathers the weights twice."""
-    step, devices = captured.graph.step, captured.settings.devices or 1
-    gradient_bytes = step.parameter_bytes * step.trainable_parameters / max(1, step.parameters)
-    if captured.settings.sharding == "ddp":
-        sent_bytes = 2 * gradient_bytes
-    else:
-        sent_bytes = gradient_bytes + 2 * step.parameter_bytes
-    return sent_bytes * (devices - 1) / devices / _SLOW_LINK_GB_S / 1e6
+    return latency

@@ -80,16 +80,16 @@ class Schedule:
     runtime: Runtime
     convs_channels_last: bool  # the compiler changes their layout
     flops: int
-    exported: Sequence[Fused] = ()  # the kernels with their tensors, if the runtime runs an exported graph
+    fused: Sequence[Fused] = ()  # the kernels with their tensors, if the runtime fuses any
 
 
 def schedule(operators: Operators, runtime: Runtime, platform: Platform) -> Schedule:
     """Return the kernels that a runtime launches for a graph, with the host's time before each."""
     step = operators.graph.step
-    exported: Sequence[Fused] = ()
+    fused: Sequence[Fused] = ()
     if runtime.runs_exported_graph:
-        exported = exported_kernels(operators, runtime, platform)
-        issues, issue_of = _fused_issues(operators, exported, runtime, platform)
+        fused = exported_kernels(operators, runtime, platform)
+        issues, issue_of = _fused_issues(operators, fused, runtime, platform)
     elif runtime.fuses_kernels:
         fused = fusion.fuse(model_nodes(operators), fusion.INDUCTOR)
         issues, issue_of = _fused_issues(operators, fused, runtime, platform)
@@ -131,7 +131,7 @@ def schedule(operators: Operators, runtime: Runtime, platform: Platform) -> Sche
         runtime,
         runtime.builds_engine or (runtime.fuses_kernels and fusion.prefers_channels_last(contractions, platform)),
         sum(work.flops * count for work, count in contractions),
-        exported,
+        fused,
     )
 
 

@@ -1,5 +1,6 @@
 """Two clocks: the host issues kernels into a queue, and the device runs them in order."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,3 +39,19 @@ def critical_path(
             on_device[start:turn] = False
             start = stop
     return CriticalPath(float(host_s[on_host].sum()), on_host, on_device)
+
+
+def stretch_times(
+    host_s: NDArray[np.float64], device_s: NDArray[np.float64], starts: Sequence[int]
+) -> tuple[NDArray[np.float64], ...]:
+    """Return three times for each stretch of launches with no wait inside: the host's, the device's, and its length.
+
+    The length is that on an idle device. The launches are the first axis, and any other axis is kept.
+    """
+    if not len(starts):
+        return host_s, device_s, device_s
+    host_until, device_until = host_s.cumsum(0), device_s.cumsum(0)
+    lead = np.maximum.reduceat(host_until - (device_until - device_s), starts)
+    running_s = np.add.reduceat(device_s, starts)
+    lead_before = (host_until - host_s - device_until + device_s)[starts]
+    return np.add.reduceat(host_s, starts), running_s, running_s + lead - lead_before

@@ -1,0 +1,134 @@
+"""The interval of a job's step.
+
+It starts as wide as the errors on jobs that were left out of training or, for a step unlike those, as wide as one
+pass's own. The step is then run again at the ends of each thing that is a guess, and those add in quadrature.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.models.core.captured_step import CapturedStep
+from forerun.models.core.card import Card, Regime
+from forerun.models.core.interface import Cost
+from forerun.models.core.intervals import LOW_SIDE_SHARE, IntervalWidth, Widening
+from forerun.models.predictors.training.collective_law import FABRIC, CollectiveLaw, link_kind
+from forerun.models.predictors.training.job_prior import PARTS
+from forerun.models.priors.training.links import Links
+from forerun.models.priors.training.streams import Floats
+
+ROWS_TO_JUDGE_BY = 10
+# No data calibrates these: they are judgements, as factors either way.
+_OTHER_CARD_OF_CHIP = 1.1
+_OTHER_RUNTIME_ON_CARD = 1.15
+_UNFAMILIAR_KERNELS = 2.0
+_SERVER_HOST = 1.25  # between one server of GPUs on a fabric and another
+_OTHER_FABRIC = 1.5
+_STATED_NETWORK, _GUESSED_NETWORK = 1.25, 1.6
+_HOST_LINK, _HOST_OPTIMIZER = 1.4, 2.0
+_CUDNN_ATTENTION = 1.7  # on Hopper it can be so much quicker than FlashAttention 2, which the rows ran
+_EIGHT_BIT_WEIGHTS = 2.0  # bitsandbytes also searches each product's input for outliers
+_NOTABLE = math.log(1.15)
+
+
+class Guess(NamedTuple):
+    """Something that a step's time rests on, with the factors on its parts at either end."""
+
+    low: Mapping[str, float]
+    high: Mapping[str, float]
+    reason: str = ""  # if it moves the step notably
+
+    @classmethod
+    def either_way(cls, factors: Mapping[str, float], reason: str = "") -> "Guess":
+        return cls({part: 1 / factor for part, factor in factors.items()}, factors, reason)
+
+    def scenarios(self) -> list[Floats]:
+        return [np.array([end.get(part, 1.0) for part in PARTS]) for end in (self.low, self.high)]
+
+
+def measured_width(card: Card, captured: CapturedStep, kernel_s: Floats) -> IntervalWidth | None:
+    """Return the width that the measured jobs give a step like them, or None if none ran on such a chip."""
+    device, runtime = captured.device, captured.settings.runtime
+    judged = [regime for regime in card.regimes if (regime.own_rows or 0) >= ROWS_TO_JUDGE_BY]
+    on_chip = [regime for regime in judged if _is_same_design(card, regime, captured)]
+    if not on_chip or captured.graph.step.is_guessed or captured.settings.clock_mhz:
+        return None
+    nearest = min(
+        (regime for regime in judged if regime in on_chip or regime.runtime == runtime),
+        key=lambda regime: (regime.runtime != runtime, regime not in on_chip, regime.device != device.name),
+    )
+    widenings = [_unfamiliar_kernels(card, captured, kernel_s)]
+    if not card.has_seen(device):
+        widenings.append(Widening(math.log(_OTHER_CARD_OF_CHIP), f"no job was measured on {device.name}"))
+    if nearest.runtime != runtime or nearest not in on_chip:
+        reason = f"few or no jobs were measured under --runtime {runtime} on this chip"
+        widenings.append(Widening(math.log(_OTHER_RUNTIME_ON_CARD), reason))
+    return IntervalWidth.from_errors(nearest.errors).widened(*widenings, low_side_share=LOW_SIDE_SHARE)
+
+
+def _is_same_design(card: Card, regime: Regime, captured: CapturedStep) -> bool:
+    """The same chip with as many SMs, on a fabric. A PCIe card has less power."""
+    seen, device = card.devices[regime.device], captured.device
+    designs = {(each.compute_capability, each.sm_count, link_kind(each.link_gb_s or 0)) for each in (seen, device)}
+    return len(designs) == 1
+
+
+def _unfamiliar_kernels(card: Card, captured: CapturedStep, kernel_s: Floats) -> Widening:
+    launches = captured.launches
+    busy_s = kernel_s * np.bincount(launches.kernel_of, minlength=len(kernel_s))
+    is_new = np.array([kernel.work.op_class not in card.fitted["op_classes"] for kernel in launches.kernels])
+    is_new |= [kernel.call.kind == "_grouped_mm" for kernel in launches.kernels]
+    share = float(busy_s[is_new].sum() / busy_s.sum())
+    reason = f"{share:.0%} of the time is in kinds of kernel that no measured job ran"
+    return Widening.for_share(math.log(_UNFAMILIAR_KERNELS), share, reason)
+
+
+def pass_width(latency: Cost) -> IntervalWidth:
+    """Return the width of one pass's interval."""
+    return IntervalWidth(math.log(latency.value / latency.low), math.log(latency.high / latency.value))
+
+
+def kernel_guesses(captured: CapturedStep, host_ends: tuple[float, float]) -> Iterator[Guess]:
+    """Yield what one pass's own interval allows for, and the errors on measured jobs do not."""
+    reason = "the GPU waits for the host, whose processor is not known"
+    if captured.settings.layout.devices > 1:
+        yield Guess.either_way({"host": _SERVER_HOST})
+    else:
+        yield Guess({"host": host_ends[0]}, {"host": host_ends[1]}, reason)
+    if any("cudnn_attention" in kind for kind in captured.operators.kinds):
+        quicker = dict.fromkeys(("attention", "attention_backward"), 1 / _CUDNN_ATTENTION)
+        yield Guess(quicker, {}, "attention is timed as FlashAttention 2, and cuDNN's kernel may be much quicker")
+
+
+def job_guesses(captured: CapturedStep, law: CollectiveLaw) -> Iterator[Guess]:
+    """Yield the guesses about what lies beyond one pass's kernels."""
+    settings, layout = captured.settings, captured.settings.layout
+    if layout.devices > 1:
+        kind = link_kind(Links.for_job(captured.device, settings).link_gb_s)
+        errors = law.unseen_device[kind]
+        links = ("link", "layer_link")
+        reason = "" if kind == FABRIC else "collectives over PCIe are many times quicker in some machines than in others"
+        yield Guess(dict.fromkeys(links, errors.low), dict.fromkeys(links, errors.high), reason)
+        if kind == FABRIC and captured.device.capability is None:
+            yield Guess.either_way(dict.fromkeys(links, _OTHER_FABRIC), "only NVIDIA's collectives were measured")
+    if layout.nodes > 1:
+        if settings.network_gb_s:
+            yield Guess.either_way({"network": _STATED_NETWORK})
+        else:
+            reason = "much of the time goes to the network, whose rate is a guess (give it with --network-gb-s)"
+            yield Guess.either_way({"network": _GUESSED_NETWORK}, reason)
+    if layout.offload:
+        factors = {"host_link": _HOST_LINK, "host_optimizer": _HOST_OPTIMIZER}
+        yield Guess.either_way(factors, "offloading depends on the host's memory and PCIe lanes, which are a guess")
+    if (settings.weight_bits or captured.graph.step.checkpoint_bits) == 8:
+        yield Guess({}, {"product": _EIGHT_BIT_WEIGHTS}, "no job over 8-bit weights was measured")
+
+
+def with_guesses(width: IntervalWidth, guesses: list[Guess], log_shifts: Floats) -> IntervalWidth:
+    """Widen an interval. `log_shifts` has how far each guess's low end, and then its high end, moved the step."""
+    below, above = np.abs(log_shifts).reshape(-1, 2).T
+    notable = np.maximum(below, above) > _NOTABLE
+    reasons = (guess.reason for guess, is_notable in zip(guesses, notable, strict=True) if is_notable and guess.reason)
+    return IntervalWidth(math.hypot(width.below, *below), math.hypot(width.above, *above), (*width.reasons, *reasons))

@@ -1,0 +1,1 @@
+"""Trains the `training` family, and its baseline."""
