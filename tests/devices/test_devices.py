@@ -151,6 +151,12 @@ def test_every_gpu_states_its_link_one_way():
     assert all(0 < device.link_gb_s < device.bandwidth_gb_s for device in GPUS if not device.is_only_gpu)
 
 
+def test_cards_of_reference_systems_state_their_nodes_network():
+    networks = {device.name: device.network_gb_s for device in GPUS}
+    names = ("v100-sxm-32gb", "a100-sxm-80gb", "h100-sxm", "b300", "h100-pcie", "rtx4090")
+    assert [networks[name] for name in names] == [50, 200, 400, 800, None, None]
+
+
 @pytest.mark.parametrize("device", GPUS, ids=lambda device: device.name)
 def test_precisions_follow_the_compute_capability(device):
     assert (device.capability is not None) == (device.vendor == "NVIDIA")

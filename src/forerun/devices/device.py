@@ -24,11 +24,12 @@ FIGURES = (
     "power_w",
     "launch_us",
     "link_gb_s",
+    "network_gb_s",
     "blas_workspace_mib",
 )
 # These vary with the host and its software, while the chip stays the same.
-SET_UP_FIGURES = ("launch_us", "link_gb_s", "usable_gib", "host_gib", "blas_workspace_mib")
-_STORED_IF_SET = ("link_gb_s", "usable_gib", "host_gib", "blas_workspace_mib")
+SET_UP_FIGURES = ("launch_us", "link_gb_s", "network_gb_s", "usable_gib", "host_gib", "blas_workspace_mib")
+_STORED_IF_SET = ("link_gb_s", "network_gb_s", "usable_gib", "host_gib", "blas_workspace_mib")
 ARCHITECTURES = ("ultrascale+", "7-series", "ecp5")
 FPGA_COUNTS = ("lut", "ff", "dsp", "bram_18k")
 FPGA_FIGURES = ("architecture", "part", "clock_mhz", *FPGA_COUNTS)
@@ -93,6 +94,7 @@ class Device:
     power_w: float | None = None
     launch_us: float | None = None  # the host's time for a layer that does next to no work
     link_gb_s: float | None = None  # to the other GPUs of its machine, one way
+    network_gb_s: float | None = None  # all of a usual node's links to other nodes, one way
     blas_workspace_mib: float | None = None  # PyTorch's for each handle, where no compute capability says it
     probed: bool = False  # the peaks and the bandwidth are rates that were reached, not a data sheet's
     peak_tflops: Mapping[str, float] = field(default_factory=dict)

@@ -35,6 +35,7 @@ _RANGES = {
         "blas_workspace_mib": _Range(1, 2000, "MiB, not KiB or bytes", 128),
         "bandwidth_gb_s": _Range(10, 100_000, "GB/s, not TB/s, MB/s or bytes/s", 1008),
         "link_gb_s": _Range(1, 20_000, "GB/s one way, not Gb/s or bytes/s", 450),
+        "network_gb_s": _Range(0.1, 20_000, "GB/s one way for a whole node, not Gb/s or bytes/s", 400),
         **_SHARED,
     },
     "cpu": {
