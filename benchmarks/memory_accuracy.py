@@ -144,7 +144,7 @@ def gpumemnet(predictor):
 
 def fine_tuning(predictor):
     dataset = Dataset.find("fms-acceleration")
-    rows = [row for row in dataset.rows() if row.has_outcome]
+    rows = [row for row in dataset.rows() if row.has_outcome and "/" not in row.run]  # plain runs' memory
     scored, lines = list(map_captured(partial(score, predictor), {dataset: rows}, silent)), []
     for name, items in by(lambda row: row.model, scored).items():
         ran = [item for item in items if item.row.is_usable]

@@ -88,20 +88,21 @@ def test_a_real_models_name_carries_down_the_rows(tmp_path):
     assert (again.costs, bert.settings.seq, unknown.rebuild) == ({"memory_bytes": 10 * MIB}, 512, "unreadable")
 
 
-def test_only_plain_runs_on_one_gpu_are_fine_tuning_rows(forerun_cli, tmp_path):
+def test_runs_with_pytorchs_own_kernels_are_fine_tuning_rows(forerun_cli, tmp_path):
     model = "bigcode/gpt_bigcode-santacoder"
     rows = [
         ["none", 1, model, 1, "bfloat16", "LoRA", 16, "c_attn c_proj", 900.0, 123456, 5.5],
         ["none", 1, model, 2, "bfloat16", "", "", "", 81000, "", ""],
         ["none", 1, "someone/unlisted", 3, "bfloat16", "", "", "", 900, 1, 5.5],
         ["none", 2, model, 4, "bfloat16", "", "", "", 900, 1, 5.5],
-        ["accelerated-peft-bnb", 1, model, 5, "bfloat16", "", "", "", 900, 1, 5.5],
+        ["foak-fast-kernels", 1, model, 5, "bfloat16", "", "", "", 900, 1, 5.5],
     ]
     write_csv(tmp_path / "scripts/benchmarks/refs/a100_80gb.csv", [FMS_COLUMNS.split(","), *rows])
-    lora, failed, unlisted = imported(forerun_cli, "fms-acceleration", tmp_path)
+    lora, failed, unlisted, sharded = imported(forerun_cli, "fms-acceleration", tmp_path)
     assert (lora.settings.seq, lora.settings.lora_targets, lora.settings.checkpointing) == (2048, "c_attn,c_proj", True)
     assert lora.costs == {"allocated_bytes": 123456, "memory_bytes": 900 * MIB} and lora.is_usable
     assert (failed.status, unlisted.rebuild) == ("out_of_memory", "unknown_model")
+    assert sharded.is_usable and (sharded.settings.devices, sharded.settings.sharding) == (2, "fsdp")
 
 
 @pytest.mark.parametrize("source", ["gpumemnet", "fms-acceleration"])
@@ -118,5 +119,6 @@ def test_the_public_files_are_read_whole(shared):
     cnns = outcomes(gpumemnet._generated("cnn", folder / "cnn_data_step1.csv"))
     assert cnns == {"ok": 1084, "out_of_memory": 384, "not_described": 593}
     assert outcomes(gpumemnet._real_models(folder / "Results_plotter_for_paper/data.csv")) == {"ok": 18}
-    plain = outcomes(fms._read_file(shared("fms-acceleration") / "scripts/benchmarks/refs/a100_80gb.csv"))
-    assert plain == {"ok": 6, "out_of_memory": 8}
+    tuned = list(fms._read_file(shared("fms-acceleration") / "scripts/benchmarks/refs/a100_80gb.csv"))
+    assert outcomes(line for line in tuned if line.row.run == "a100_80gb") == {"ok": 6, "out_of_memory": 8}
+    assert outcomes(tuned) == {"ok": 41, "out_of_memory": 21, "model_changed": 12}
