@@ -20,9 +20,10 @@ from forerun.errors import ForerunError
 from forerun.train.data.rows import rebuild_graph
 from forerun.workloads.core.dispatch import DispatchConfig
 from forerun.workloads.core.settings import Settings
-from forerun.workloads.formulas import count_flops
+from forerun.workloads.formulas import count_flops, count_work, resolve_call
 
 GPT = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_embd": 32, "n_head": 2, "n_layer": 1}
+NCCL = {"nccl_dtype": "half", "num_gpus": 4, "message_size": 256, "latency": 0.004}
 ATTENTION = {
     "op_name": "generation_attention",
     "kernel_source": "vllm_flash_attn",
@@ -82,6 +83,8 @@ def test_aiconfigurators_tables_become_the_engines_kernels(tmp_path):
             REDUCE | {"version": "2.27.3", "nccl_dtype": "half", "message_size": 256, "op_name": name}
             for name in ("all_reduce", "alltoall")
         ],
+        "l40s/comm/nccl/2.23/nccl_perf": [NCCL | {"op_name": "all_gather"}],  # it has no column of versions
+        "l40s/comm/nccl/2.24/nccl_perf": [NCCL | {"op_name": "reduce_scatter"}],
     }
     write(tmp_path / "aiconfigurator_core/systems/data", {f"{name}.parquet": rows for name, rows in tables.items()})
     dataset, rows = imported("aiconfigurator", tmp_path)
@@ -96,7 +99,15 @@ def test_aiconfigurators_tables_become_the_engines_kernels(tmp_path):
         "moe-fp8-balanced": ("experts(tokens=16,width=2048,inner=384,experts=128,active=8)", 0.1),
         "allreduce-custom-graph/0.24.0": ("all_reduce(tokens=2,width=4096,devices=4)", 0.005),
         "nccl/2.27.3": ("all_reduce(tokens=1,width=256,devices=4)", 0.005),
+        "nccl/2.23": ("all_gather(tokens=1,width=256,devices=4)", 0.004),
+        "nccl/2.24": ("reduce_scatter(tokens=1,width=256,devices=4)", 0.004),
     }
+    collectives = (rebuild_graph(dataset, rows[run]) for run in ("nccl/2.27.3", "nccl/2.23", "nccl/2.24"))
+    assert [count_work(resolve_call(graph, graph.ops[0])).bytes for graph in collectives] == [
+        768,
+        384,
+        384,
+    ]  # sent, of 512
     product, attention = rows["gemm-bfloat16"], rows["attention-decode-flash_attn"]
     assert (product.device, product.group, product.settings.stack) == ("h100-sxm", "kernel:linear", "trtllm-1.3.0")
     assert count_flops(rebuild_graph(dataset, product)) == 2 * 3 * 64 * 32

@@ -23,6 +23,7 @@ _REPLAY = "CUDA events round replays of a CUDA graph, with no launch in them; me
 _QUANTISING = f"{_REPLAY}; quantising the input is included"
 _NCCL_TESTS = "nccl-tests: mean of 60 or 100 calls queued back to back"
 _NCCL_STACK = "trtllm-1.0.0"  # only a label: no engine takes part
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 _MESSAGE_WIDTH = 4096
 # The width and inner size of Nemotron 3's experts, which have no gate. The tables do not say so.
 _UNGATED = {(2688, 1856), (1024, 2688), (4096, 2688), (2048, 5120), (8192, 5120)}
@@ -111,19 +112,20 @@ def _custom_all_reduce(line: _Line, engine: str, version: str) -> _Kernel | None
     is_copy = line["version"].split(".")[:2] != version.split(".")[:2]  # of another version's table
     if is_copy or line["kernel_source"].endswith("eager"):
         return None
-    return _Kernel(f"allreduce-custom-graph/{version}", _message(line), line["allreduce_dtype"])
+    return _Kernel(f"allreduce-custom-graph/{version}", _message("all_reduce", line), line["allreduce_dtype"])
 
 
 def _nccl(line: _Line, engine: str, version: str) -> _Kernel | None:
-    if line["op_name"] != "all_reduce":
+    if line["op_name"] not in _COLLECTIVES:
         return None
-    return _Kernel(f"nccl/{line['version']}", _message(line), line["nccl_dtype"], method=_NCCL_TESTS)
+    run = f"nccl/{line.get('version', version)}"  # the oldest tables have no such column
+    return _Kernel(run, _message(line["op_name"], line), line["nccl_dtype"], method=_NCCL_TESTS)
 
 
-def _message(line: _Line) -> str:
-    """Its size counts elements, not bytes."""
+def _message(collective: str, line: _Line) -> str:
+    """Its size counts elements, not bytes, and is that of the whole buffer, not of one GPU's share."""
     width = math.gcd(line["message_size"], _MESSAGE_WIDTH)
-    return kernel("all_reduce", tokens=line["message_size"] // width, width=width, devices=line["num_gpus"])
+    return kernel(collective, tokens=line["message_size"] // width, width=width, devices=line["num_gpus"])
 
 
 _READERS: dict[str, Callable[[_Line, str, str], _Kernel | None]] = {

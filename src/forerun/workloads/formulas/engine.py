@@ -36,3 +36,11 @@ def all_reduce(call: Call) -> Work:
     """The bytes are those that each device sends round a ring."""
     devices = call.attrs["devices"]
     return Work("collective", bytes=2 * call.inputs[0].bytes * (devices - 1) // devices, window=devices)
+
+
+@formula("all_gather reduce_scatter")
+def half_of_all_reduce(call: Call) -> Work:
+    """Each device sends all of the whole message but one share."""
+    devices = call.attrs["devices"]
+    whole_bytes = max(call.inputs[0].bytes, call.outputs[0].bytes)
+    return Work("collective", bytes=whole_bytes * (devices - 1) // devices, window=devices)

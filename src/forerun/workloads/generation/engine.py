@@ -101,6 +101,16 @@ class EngineKernels:
         message = self._tensor(self._results, elements)
         self._run("all_reduce", [message], message, devices=devices)
 
+    def all_gather(self, elements: int, devices: int) -> None:
+        """Add the joining of each device's share into a message of so many elements."""
+        share, whole = (self._tensor(self._results, size) for size in (-(-elements // devices), elements))
+        self._run("all_gather", [share], whole, devices=devices)
+
+    def reduce_scatter(self, elements: int, devices: int) -> None:
+        """Add a sum of so many elements over the devices, of which each keeps its share."""
+        whole, share = (self._tensor(self._results, size) for size in (elements, -(-elements // devices)))
+        self._run("reduce_scatter", [whole], share, devices=devices)
+
     def elementwise(self, rows: int, read_width: int, written_width: int) -> None:
         """Add a fused pass over activations: a norm with its residual, a rotary embedding or a gated activation."""
         read, written = (self._tensor(self._results, rows, width) for width in (read_width, written_width))

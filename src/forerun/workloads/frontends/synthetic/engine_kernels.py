@@ -7,7 +7,10 @@ from forerun.workloads.core.graph import Graph, Step
 from forerun.workloads.core.settings import Settings
 from forerun.workloads.generation.engine import DTYPES, EngineKernels
 
-KINDS = ("kernel:linear", "kernel:paged_attention", "kernel:experts", "kernel:all_reduce")
+KINDS = (
+    *("kernel:linear", "kernel:paged_attention", "kernel:experts"),
+    *("kernel:all_reduce", "kernel:all_gather", "kernel:reduce_scatter"),
+)
 
 
 def build_graph(kind: str, parameters: dict[str, Any], settings: Settings) -> Graph:
@@ -34,6 +37,10 @@ def build_graph(kind: str, parameters: dict[str, Any], settings: Settings) -> Gr
             if sizes["active"] > sizes["experts"]:
                 raise ForerunError(f"{sizes['active']} of {sizes['experts']} experts cannot be active. Change one.")
             kernels.experts(batch * sizes.pop("tokens"), **sizes)
+        case "all_gather":
+            kernels.all_gather(batch * sizes["tokens"] * sizes["width"], sizes["devices"])
+        case "reduce_scatter":
+            kernels.reduce_scatter(batch * sizes["tokens"] * sizes["width"], sizes["devices"])
         case _:
             kernels.all_reduce(batch * sizes["tokens"] * sizes["width"], sizes["devices"])
     return kernels.graph(Step("infer", precision, batch, 0, 0, 0))

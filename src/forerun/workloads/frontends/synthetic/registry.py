@@ -67,7 +67,10 @@ PARAMETERS: dict[str, dict[str, int | tuple[str, ...]]] = {
     "kernel:linear": {"tokens": REQUIRED, "outputs": REQUIRED, "inputs": REQUIRED},
     "kernel:paged_attention": {"heads": REQUIRED, "tokens": 1, "cached": 0, "head_size": 128, "kv_heads": 0, "span": 0},
     "kernel:experts": dict.fromkeys(("tokens", "width", "inner", "experts", "active"), REQUIRED),
-    "kernel:all_reduce": {"tokens": REQUIRED, "width": REQUIRED, "devices": 2},
+    **{
+        f"kernel:{collective}": {"tokens": REQUIRED, "width": REQUIRED, "devices": 2}  # of the whole message
+        for collective in ("all_reduce", "all_gather", "reduce_scatter")
+    },
     **{f"generated:{kind}": {"seed": 0} for kind in ("mlp", "cnn", "transformer")},
     "chain:mlp": _CHAIN,
     "chain:cnn": _CHAIN | {"size": REQUIRED},
