@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun._util.numbers import UNSIGNED_NUMBER, read_number
 from forerun._util.text import in_binary_units, significant
-from forerun.data.costs import COSTS, KV_CACHE
+from forerun.data.costs import COST_SPECS, COSTS, HOURS, JOB_ENERGY, JOB_PRICE
 from forerun.data.units import cost_in_unit
 from forerun.errors import ForerunError, did_you_mean
 from forerun.models.core.interface import Cost
@@ -20,6 +20,10 @@ _FITS = "fits"
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _OF_MODEL = ("parameters", "flops")  # these hold whether or not the model can run
 _OTHER_FIGURES = ("samples_per_s", "tokens_per_s", "per_million_samples", "per_million_tokens", *_OF_MODEL)
+_UNSTORED_COSTS = tuple(name for name in COST_SPECS if name not in COSTS)
+_NEEDS = dict.fromkeys(("per_million_samples", "per_million_tokens"), "--price-per-hour")
+_NEEDS |= dict.fromkeys((HOURS, JOB_ENERGY), "--tokens or --samples to a training step")
+_NEEDS[JOB_PRICE] = "--price-per-hour, and --tokens or --samples, to a training step"
 _FORM = re.compile(rf"([a-z_]+)(?:\.(value|low|high))?\s*(<=|>=|<|>)\s*({UNSIGNED_NUMBER})\s*([a-z]+|%)?")
 
 
@@ -84,7 +88,7 @@ class Budget:
         figures = _figures(answer)
         cost = figures.get(self.figure)
         if cost is None:
-            remedy = "Add --price-per-hour." if "million" in self.figure else f"It has {', '.join(figures)}."
+            remedy = f"Add {_NEEDS[self.figure]}." if self.figure in _NEEDS else f"It has {', '.join(figures)}."
             raise ForerunError(f"The answer on {answer.device} has no {self.figure} for {self.text!r}. {remedy}")
         limit = self.limit
         if self.is_share:
@@ -116,11 +120,13 @@ class Budget:
 
 def _figure_and_factor(budget: str, name: str, unit: str) -> tuple[str, float]:
     """A cost takes the units that a table's heading can have: `memory_gib<16`, `memory<16GiB`, `latency_ms<0.2s`."""
-    if name in (*_OTHER_FIGURES, KV_CACHE) and not unit:
+    if name in (*_OTHER_FIGURES, *_UNSTORED_COSTS) and not unit:
         return name, 1
+    if found := _unstored_in_unit(name, unit):
+        return found
     if found := cost_in_unit(name, unit):
         return found
-    known = (*COSTS, *_OTHER_FIGURES, KV_CACHE)
+    known = (*COSTS, *_OTHER_FIGURES, *_UNSTORED_COSTS)
     if unit and (name in known or cost_in_unit(name)):
         raise ForerunError(f"In the budget {budget!r:.80}, {unit!r} is no unit of {name}. Leave the unit out.")
     if meant := next((cost for cost in COSTS if cost.rpartition("_")[0] == name), None):
@@ -129,13 +135,18 @@ def _figure_and_factor(budget: str, name: str, unit: str) -> tuple[str, float]:
     raise ForerunError(f"In the budget {budget!r:.80}, {name!r:.60} is not a figure of an answer.{hint}")
 
 
+def _unstored_in_unit(name: str, unit: str) -> tuple[str, float] | None:
+    """Read `mfu>40%`, or a size like `host_memory<512GiB`, which takes the units that memory does."""
+    if name in _UNSTORED_COSTS and COST_SPECS[name].kind == "share" and unit == "%":
+        return name, 0.01
+    for cost in (cost for cost in _UNSTORED_COSTS if COST_SPECS[cost].unit == "bytes"):
+        stem = cost.removesuffix("_bytes")
+        if name.startswith(stem) and (found := cost_in_unit("memory" + name.removeprefix(stem), unit)):
+            return cost, found[1]
+    return None
+
+
 def _figures(answer: Prediction) -> dict[str, Cost]:
-    latency = answer.costs.get("latency_ms")
-    rates = {
-        name: Cost(rate, rate * latency.value / latency.high, rate * latency.value / latency.low, latency.basis)
-        for name, rate in answer.throughput.items()
-        if latency
-    }
     counts = {name: getattr(answer.workload, name) for name in _OF_MODEL}
     exact = {name: Cost(count, count, count, "analytical") for name, count in counts.items()}
-    return {**answer.costs, **rates, **answer.price, **exact}
+    return {**answer.costs, **answer.rates, **answer.price, **exact}

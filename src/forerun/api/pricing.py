@@ -4,6 +4,7 @@ import numbers
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+from forerun.data.costs import HOURS, JOB_PRICE
 from forerun.errors import ForerunError
 from forerun.results.prediction import Prediction
 
@@ -32,11 +33,14 @@ def price_in(table: "Table", row: "Row") -> float | None:
 
 
 def with_price(prediction: Prediction, price_per_hour: float | None) -> Prediction:
-    """Return the prediction with the price of its throughput."""
+    """Return the prediction with the price of its throughput, and of its whole job if it has one."""
     if price_per_hour is None:
         return prediction
     if not prediction.throughput:
         raise ForerunError(
             f"--price-per-hour needs a throughput, and there is none on {prediction.device}. Leave it out."
         )
-    return replace(prediction, price_per_hour=price_per_hour)
+    costs = dict(prediction.costs)
+    if HOURS in costs:
+        costs[JOB_PRICE] = costs[HOURS].scaled(price_per_hour * prediction.device_count)
+    return replace(prediction, price_per_hour=price_per_hour, costs=costs)

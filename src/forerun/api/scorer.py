@@ -78,7 +78,8 @@ class Scorer:
             return []
         predictors = fitted_predictors(self._predictors, self._device_or_machine, captured_steps[0].settings)
         is_timed = self._cost == LATENCY and not any(
-            captured.prior_table or captured.graph.generation for captured in captured_steps
+            captured.prior_table or captured.graph.generation or _is_job(captured, predictors)
+            for captured in captured_steps
         )
         if is_timed:
             return predictors.latency.latencies(captured_steps)
@@ -101,3 +102,7 @@ class Scorer:
                 "Train one that does."
             )
         return costs[self._cost]
+
+
+def _is_job(captured: CapturedStep, predictors: PredictorSet) -> bool:
+    return captured.settings.mode == "train" and predictors.training.changes(captured)

@@ -9,7 +9,7 @@ from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.costs import LATENCY
-from forerun.models.core.interface import Cost, Estimate, Predictor, Timing
+from forerun.models.core.interface import Cost, Estimate, JobTiming, Predictor, Timing
 from forerun.models.predictors.generation import total_flops
 from forerun.results.prediction import Prediction, Workload
 from forerun.workloads.core.graph import Graph
@@ -50,6 +50,11 @@ class Estimates:
     def timing(self) -> Timing | None:
         """Where the step's time goes, or None if no latency was predicted."""
         return self.judging.timing or self.latency.timing or self.chosen.timing
+
+    @property
+    def job(self) -> JobTiming | None:
+        """How a training step's time splits, or None for any other step."""
+        return self.judging.job or self.latency.job
 
 
 class Backend(ABC):
@@ -159,5 +164,6 @@ def latency_first(costs: Mapping[str, Cost]) -> dict[str, Cost]:
 
 def _throughput(captured: CapturedStep, latency: Cost) -> dict[str, float]:
     step = captured.graph.step
+    passes = captured.settings.layout.all_passes
     amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens}
-    return {name: 1e3 * amount / latency.value for name, amount in amounts.items() if amount}
+    return {name: 1e3 * passes * amount / latency.value for name, amount in amounts.items() if amount}

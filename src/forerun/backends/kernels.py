@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from forerun._util.text import in_binary_units
+from forerun.backends import training
 from forerun.backends.checks import DESIGN_SETTINGS, given_settings, refuse_on, refuse_target
 from forerun.backends.interface import Backend, Estimates, latency_first
 from forerun.data.costs import KV_CACHE
@@ -15,10 +16,13 @@ from forerun.models.core.feature_schema import KERNELS
 from forerun.models.core.interface import Cost, Estimate, Predictor, Timing
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.generation import estimate_workload, representative_steps
+from forerun.models.predictors.training.predictor import BUBBLE
 from forerun.models.priors.memory.platform import usable_bytes
+from forerun.models.priors.training.streams import COMMUNICATION
 from forerun.results.chart_data import ChartData
 from forerun.results.generation import GenerationPrediction, list_assumptions
 from forerun.results.prediction import Prediction
+from forerun.results.training import TrainingPrediction
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, FP32
 from forerun.workloads.core.settings import FLASH_ATTENTION, Settings, flag_name
@@ -79,18 +83,21 @@ class KernelBackend(Backend):
         if captured.graph.generation:
             memory = predictors.memory.estimate(captured)
             return Estimates(memory=memory, latency=estimate_workload(predictors.latency, captured))
-        if not captured.device.has_data_sheet:  # the shipped predictors would answer for its placeholder figures
-            return Estimates(whole=predictors.chosen.estimate(captured))
-        estimates = Estimates(
-            latency=predictors.latency.estimate(captured),
-            memory=predictors.memory.estimate(captured),
-            utilisation=predictors.utilisation.estimate(captured),
-        )
         chosen = predictors.chosen
+        timer: Predictor = predictors.training if captured.settings.mode == "train" else predictors.latency
+        if not captured.device.has_data_sheet:  # the shipped predictors would answer for its placeholder figures
+            return Estimates(whole=(timer if chosen is predictors.latency else chosen).estimate(captured))
+        if chosen.card.family == "mfu":
+            raise ForerunError("The mfu family is a baseline for the leaderboard. Choose another --predictor.")
+        latency = timer.estimate(captured)
+        utilisation = _while_busy(predictors.utilisation.estimate(captured), latency)
+        estimates = Estimates(latency=latency, memory=predictors.memory.estimate(captured), utilisation=utilisation)
         if not isinstance(chosen, AdditivePredictor) or chosen.card.schema is not KERNELS:
             return estimates
         if chosen is predictors.latency:
             return _yielding_to(estimates.latency, estimates, captured)
+        if captured.settings.beyond_plain_step():  # it learned from single passes
+            return estimates
         own = chosen.estimate(captured)
         return replace(_yielding_to(own, estimates, captured), chosen=own)
 
@@ -99,6 +106,10 @@ class KernelBackend(Backend):
         fields = self.answer_fields(source, captured, estimates, predictors)
         if estimates.timing and captured.device.has_data_sheet:
             fields["_chart_data"] = _build_chart_data(captured, estimates.timing)
+        if job := estimates.job:
+            fields["costs"] |= training.job_costs(captured, fields["costs"])
+            layout, steps = captured.settings.layout, training.job_steps(captured)
+            return TrainingPrediction(**fields, layout=layout, split_ms=job.split_ms, steps=steps, _run=job.run)
         if captured.graph.generation is None:
             return Prediction(**fields)
         cache_bytes = captured.graph.generation.kv_cache_bytes
@@ -124,7 +135,16 @@ class KernelBackend(Backend):
                 "As in PyTorch, convolutions use TF32 and matrix products do not. --precision tf32 uses it in both, "
                 "and fp32-strict in neither."
             )
+        if captured.settings.mode == "train":
+            assumptions += training.list_assumptions(captured)
         return assumptions
+
+
+def _while_busy(utilisation: Estimate, latency: Estimate) -> Estimate:
+    """A job's SMs are idle while it waits for a transfer or for another stage."""
+    shares = latency.timing.time_shares if latency.timing else {}
+    busy_share = 1 - shares.get(COMMUNICATION, 0.0) - shares.get(BUBBLE, 0.0)
+    return replace(utilisation, costs={name: cost.scaled(busy_share) for name, cost in utilisation.costs.items()})
 
 
 def _require_flash_attention(settings: Settings, device: Device) -> None:

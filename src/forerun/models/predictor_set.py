@@ -10,6 +10,7 @@ from forerun.models.core.feature_schema import KERNELS, LAYERS
 from forerun.models.core.interface import Predictor
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.memory.predictor import MemoryPredictor
+from forerun.models.predictors.training.predictor import TrainingPredictor
 from forerun.models.predictors.utilisation import UtilisationPredictor
 from forerun.models.storage import load_predictor
 
@@ -27,7 +28,8 @@ class PredictorSet:
     def load(cls, name_or_folder: str | os.PathLike[str] | None = None) -> "PredictorSet":
         """Load the set around one predictor: a shipped one's name, a folder, or None for the default."""
         chosen = load_predictor("mlp" if name_or_folder is None else name_or_folder)
-        latency = chosen if LATENCY in chosen.costs and chosen.card.schema is KERNELS else load_predictor("mlp")
+        times_kernels = isinstance(chosen, AdditivePredictor) and chosen.card.schema is KERNELS
+        latency = chosen if times_kernels and LATENCY in chosen.costs else load_predictor("mlp")
         memory = chosen if isinstance(chosen, MemoryPredictor) else load_predictor("memory")
         if isinstance(chosen, MemoryPredictor) and name_or_folder != "memory":
             memory = replace(chosen, is_users=True)
@@ -35,6 +37,12 @@ class PredictorSet:
             memory = replace(cast(MemoryPredictor, memory), calibrations=calibrations)
         utilisation = chosen if isinstance(chosen, UtilisationPredictor) else load_predictor("utilisation")
         return cls(chosen, latency, memory, utilisation)  # type: ignore[arg-type]
+
+    @property
+    def training(self) -> TrainingPredictor:
+        """The predictor of training jobs, over the kernels of `latency`."""
+        chosen = self.chosen if isinstance(self.chosen, TrainingPredictor) else load_predictor("training")
+        return cast(TrainingPredictor, chosen).over(self.latency)
 
     def own_device(self, name: str) -> Device | None:
         """Return the device of this name that the chosen predictor was trained on or calibrated for, if any."""

@@ -129,7 +129,9 @@ def _load(folder: Path) -> "Predictor | RegressionPredictor":
         weights = (folder / _WEIGHTS).read_bytes()
         if hashlib.sha256(weights).hexdigest() != record["weights_sha256"]:
             raise ValueError("the weights are not the ones that the card describes")
-        predictor: Predictor | RegressionPredictor = family.predictor.from_arrays(card, safetensors.numpy.load(weights))
+        arrays = safetensors.numpy.load(weights)
+        bases = [_load_shipped(family.builds_on)] if family.builds_on else []
+        predictor: Predictor | RegressionPredictor = family.predictor.from_arrays(card, arrays, *bases)
         return predictor
     except _SIGNS_OF_DAMAGE as error:
         raise ForerunError(f"The predictor in {folder} is damaged ({error}). Copy or train it again.") from error

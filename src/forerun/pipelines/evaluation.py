@@ -12,7 +12,6 @@ from forerun.pipelines.outcome import PartResult, PipelineResult, PowerSource
 from forerun.pipelines.parts import Part, Pipeline
 from forerun.pipelines.streams import Stream, arriving, leaving
 from forerun.pipelines.work import Predict, Work, at_size, estimate_work
-from forerun.results.prediction import scale_cost
 
 _ROUNDING = 1 - 1e-9  # a load of exactly two devices needs two
 _IDLE_WORTH_A_WARNING = 0.25
@@ -62,12 +61,12 @@ def evaluate(pipeline: Pipeline, predict: Predict) -> PipelineResult:
 def _part_result(part: Part, stream: Stream, output: Stream, work: Work, technology_factor: float) -> PartResult:
     assumptions = list(work.assumptions)
     warnings = list(work.warnings)
-    busy = work.busy_s and scale_cost(work.busy_s, stream.rate_hz)  # how many devices or lanes, on average
+    busy = work.busy_s and work.busy_s.scaled(stream.rate_hz)  # how many devices or lanes, on average
     count = _count(part, stream, busy, work.group) if busy else given_cost(part.count or 1)
     if busy and busy.high * _ROUNDING > count.high * part.utilisation:
         needed = _needed(busy.high, part, work.group)
         warnings.append(f"{count.value:,.0f} may be too few: the slow end of the interval needs {needed:,} devices.")
-    predicted_w = scale_cost(work.energy_j, stream.rate_hz) if work.energy_j else _ZERO
+    predicted_w = work.energy_j.scaled(stream.rate_hz) if work.energy_j else _ZERO
     power_w = _power_w(part, stream, busy or _ZERO, count, predicted_w)
     if technology_factor != 1 and work.energy_j:
         power_w = replace(power_w, basis="extrapolated")
@@ -97,10 +96,10 @@ def _part_result(part: Part, stream: Stream, output: Stream, work: Work, technol
         false_positive=rates.false_positive if rates else None,
         count=count if busy or part.count else None,
         busy_share=busy_share,
-        power_w=scale_cost(power_w, 1 / technology_factor),
+        power_w=power_w.scaled(1 / technology_factor),
         predicted_power_w=predicted_w.value / technology_factor,
         power_source=_power_source(part, work),
-        latency_ms=scale_cost(latency_s, 1e3) if has_latency else None,
+        latency_ms=latency_s.scaled(1e3) if has_latency else None,
         prediction=work.prediction,
         assumptions=tuple(assumptions),
         warnings=tuple(warnings),

@@ -11,7 +11,7 @@ from forerun.pipelines.intervals import combined, given_cost, inverse
 from forerun.pipelines.parts import Part
 from forerun.pipelines.quantities import Polynomial
 from forerun.results.fpga import DesignPrediction, format_count, percent
-from forerun.results.prediction import Prediction, scale_cost
+from forerun.results.prediction import Prediction
 
 Predict = Callable[[Mapping[str, Any]], Prediction]
 
@@ -62,17 +62,16 @@ def at_size(part: Part, key: str, polynomial: Polynomial, size_bytes: float) -> 
 
 
 def _step_work(part: Part, prediction: Prediction) -> Work:
-    """A sharded step's batch and energy are each GPU's. A tensor-parallel step's are the whole group's."""
-    batch = prediction.settings["batch"]
+    """A step's samples and energy are those of all its GPUs."""
+    batch = prediction.global_batch
     group = prediction.device_count
-    is_sharded = bool(prediction.settings.get("sharding"))
-    step_s = scale_cost(_cost(part, prediction, "latency_ms"), 1e-3)
+    step_s = _cost(part, prediction, "latency_ms").scaled(1e-3)
     energy_j = prediction.costs.get("energy_j")
     return Work(
-        busy_s=scale_cost(step_s, (1 if is_sharded else group) / batch),
+        busy_s=step_s.scaled(group / batch),
         delay_s=step_s,
-        energy_j=scale_cost(energy_j, 1 / batch) if energy_j and part.busy_power_w is None else None,
-        batch=batch * (group if is_sharded else 1),
+        energy_j=energy_j.scaled(1 / batch) if energy_j and part.busy_power_w is None else None,
+        batch=batch,
         group=group,
         prediction=prediction,
         assumptions=prediction.assumptions,
@@ -94,7 +93,7 @@ def _design_work(part: Part, design: DesignPrediction, device: Any) -> Work:
             f"The clock is {'above' if clock_mhz.value > fmax.value else 'near'} the predicted Fmax of "
             f"{fmax.value:.0f} MHz (90% interval {fmax.low:.0f} to {fmax.high:.0f}). Lower it, or leave it out."
         )
-    period_s = scale_cost(inverse(clock_mhz), 1e-6)
+    period_s = inverse(clock_mhz).scaled(1e-6)
     fullest = max(design.shares.values(), default=0)
     note = (
         f"Each chip holds one copy, which fills {percent(fullest)} of it, takes a sample every "

@@ -56,11 +56,6 @@ class GenerationPrediction(Prediction):
         )
 
     @property
-    def place(self) -> str:
-        """The device's name, after the count of them if there are several."""
-        return f"{self.device_count} x {self.device}" if self.device_count > 1 else self.device
-
-    @property
     def spans(self) -> tuple[str, str]:
         """The prompts' lengths and the counts of new tokens, each like "512" or "100 to 2,000"."""
         prompts, new_tokens = self._lengths()

@@ -2,7 +2,7 @@
 
 import html
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from forerun.results.prediction_plot import save_plot
 _LAYERS_SHOWN = 6
 _LAYERS_IN_JSON = 20
 _LIMIT_NAMES = {"compute": "compute", "memory": "memory", "launches": "kernel launches"}
+_LIMIT_NAMES |= {"communication": "communication", "bubble": "pipeline bubble"}
 _PART_NAMES = {"optimizer": "optimiser", "kv_cache": "KV cache", "cache": "allocator's cache"}
 _PHASE_NAMES = {"forward": "in the forward pass", "backward": "in backward", "optimizer": "in the optimiser's step"}
 _SM_COSTS = ("sm_activity", "sm_occupancy")
@@ -56,19 +57,24 @@ class Prediction:
 
     @property
     def bound(self) -> str:
-        """What takes most of the time: "compute", "memory" or "launches"; "" if no latency was predicted."""
+        """What takes most of the time: one of the keys of `time_shares`, or "" if no latency was predicted."""
         return max(self.time_shares, key=self.time_shares.__getitem__, default="")
+
+    @property
+    def rates(self) -> dict[str, Cost]:
+        """The throughput, with its intervals."""
+        latency = self.costs.get("latency_ms")
+        return {name: latency.inverse(rate * latency.value) for name, rate in self.throughput.items() if latency}
 
     @property
     def price(self) -> dict[str, Cost]:
         """The prices "per_million_samples" and, for text models, "per_million_tokens", in the given currency."""
         if self.price_per_hour is None:
             return {}
-        # Under sharding the throughput is each GPU's, so their count cancels.
-        per_s = self.price_per_hour * (self.settings.get("tensor_parallel") or 1) / 3600
+        per_s = self.price_per_hour * self.device_count / 3600
         latency = self.costs["latency_ms"]
         return {
-            f"per_million_{name.removesuffix('_per_s')}": scale_cost(latency, 1e6 * per_s / rate / latency.value)
+            f"per_million_{name.removesuffix('_per_s')}": latency.scaled(1e6 * per_s / rate / latency.value)
             for name, rate in self.throughput.items()
         }
 
@@ -113,10 +119,23 @@ class Prediction:
     @property
     def device_count(self) -> int:
         """How many GPUs share the work."""
-        return int(self.settings.get("tensor_parallel") or self.settings.get("devices") or 1)
+        return max(int(self.settings.get(name) or 1) for name in ("tensor_parallel", "devices"))
+
+    @property
+    def global_batch(self) -> int:
+        """The samples of one step, over all its passes and GPUs."""
+        return int(self.settings["batch"])
+
+    @property
+    def place(self) -> str:
+        """The device's name, after the count of them if there are several."""
+        return f"{self.device_count:,} x {self.device}" if self.device_count > 1 else self.device
 
     def plot(self, file: str | os.PathLike[str]) -> None:
         """Draw memory over the step, and the roofline, in a .png, .svg or .pdf file."""
+        self._plot(file)
+
+    def _plot(self, file: str | os.PathLike[str], draw_above: Callable[[Any], None] | None = None) -> None:
         if self._chart_data is None:
             raise ForerunError("There is nothing to draw, since the device has no data sheet. Describe it in a file.")
         save_plot(
@@ -127,6 +146,7 @@ class Prediction:
             memory_bytes=self.costs.get("memory_bytes"),
             verdict=self.verdict,
             is_prefill=self.settings["mode"] == "generate",
+            draw_above=draw_above,
         )
 
     def __repr__(self) -> str:
@@ -156,9 +176,10 @@ class Prediction:
         """The question, in one line."""
         settings = self.settings
         step = "training step" if settings["mode"] == "train" else "inference"
-        place = f"each of {settings['devices']} {self.device}" if settings.get("sharding") else self.device
         length = f" of {settings['seq']:,} tokens" if settings.get("seq") else ""
-        return f"{self.workload.name} on {place}: {step}, batch {settings['batch']}{length}, {self.precision_label}"
+        return (
+            f"{self.workload.name} on {self.place}: {step}, batch {settings['batch']}{length}, {self.precision_label}"
+        )
 
     def _facts(self) -> list[list[str]]:
         workload = self.workload
@@ -246,11 +267,6 @@ class Prediction:
     def _notes(self) -> list[tuple[str, tuple[str, ...]]]:
         sections = (("Assumptions", self.assumptions), ("Warnings", self.warnings))
         return [(heading, notes) for heading, notes in sections if notes]
-
-
-def scale_cost(cost: Cost, factor: float) -> Cost:
-    """Multiply a cost and its interval by a positive factor."""
-    return Cost(cost.value * factor, cost.low * factor, cost.high * factor, cost.basis)
 
 
 def _fact(name: str, cost: Cost) -> list[str]:

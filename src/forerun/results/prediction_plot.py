@@ -1,6 +1,7 @@
 """The picture of a prediction: memory over the step, and the roofline."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,15 @@ def save_plot(
     memory_bytes: Cost | None,
     verdict: str | None,
     is_prefill: bool,
+    draw_above: Callable[[Any], None] | None = None,
 ) -> None:
-    """Draw both charts in a file. `use` is None on a device that has no memory of its own."""
-    with saved_figure(file, title, (13, 5.4)) as figure:
-        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    """Draw both charts in a file, and any other above them. `use` is None on a device with no memory of its own."""
+    with saved_figure(file, title, (13, 8.6 if draw_above else 5.4)) as figure:
+        charts = figure
+        if draw_above:
+            above, charts = figure.subfigures(2, 1, height_ratios=(3, 5))
+            draw_above(above.subplots())
+        left, right = charts.subplots(1, 2, width_ratios=(3, 2))
         context_bytes = use.context_bytes if use else 0
         _draw_memory(left, chart_data.memory(context_bytes, _MOST_POINTS), use, memory_bytes, verdict)
         _draw_roofline(right, chart_data.roofline(), is_prefill)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from forerun.models.core.interface import Cost
-from forerun.results.prediction import Prediction, scale_cost
+from forerun.results.prediction import Prediction
 
 MEASURES = ("latency", "throughput", "energy", "cost")
 SWEPT = ("seq", "new_tokens", "batch")
@@ -42,7 +42,7 @@ class Entry:
         found = {
             "latency": latency,
             "throughput": Cost(rate, lowest, highest, latency.basis),
-            "energy": energy and scale_cost(energy, 1 / amount),
+            "energy": energy and energy.scaled(1 / amount),
             "cost": answer.price.get(f"per_million_{unit}s"),
         }
         return {name: cost for name, cost in found.items() if cost}

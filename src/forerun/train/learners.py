@@ -20,6 +20,7 @@ from forerun.train.trainers.additive import train_additive
 from forerun.train.trainers.card_errors import provenance
 from forerun.train.trainers.power import train_power
 from forerun.train.trainers.tabular.training import Examples, train_regression
+from forerun.train.trainers.training.trainer import train_mfu
 from forerun.train.tuning import Tuning
 
 
@@ -130,10 +131,27 @@ class WholeStepLearner(FromGraphs):
         return predictor
 
 
+class JobLearner(WholeStepLearner):
+    """The learner of a family that predicts whole training jobs. Its baseline is the `mfu` family."""
+
+    def _make_split(self, rows: Rows) -> Split:
+        return Learner._make_split(self, rows)
+
+    def score(self, predictor: Any) -> tuple[list[scoring.Scored], Card]:
+        baseline = train_mfu(self._recipe, self._seen, self.split, self._progress)
+        scored = scoring.score_jobs(predictor, {"mfu": baseline}, self._kept_back, self._progress)
+        return scored, replace(predictor.card, metrics=scoring.compute_metrics(scored))
+
+    def power_law(self) -> None:
+        return None
+
+
 def learner_for(recipe: Recipe, rows: Rows, progress: Progress) -> Learner:
     """Return the learner that suits what the recipe's family reads."""
     if recipe.target:
         return FromFeatures(recipe, rows, progress)
+    if family_named(recipe.family).learns_jobs:
+        return JobLearner(recipe, rows, progress)
     if family_named(recipe.family).trainer:
         return WholeStepLearner(recipe, rows, progress)
     return FromGraphs(recipe, rows, progress)

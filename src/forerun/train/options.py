@@ -57,6 +57,16 @@ class MlpOptions(Descent):
 
 
 @dataclass(frozen=True)
+class JobOptions:
+    """The options of the `training` family."""
+
+    steps: Annotated[int, Range(1, 100)] = 4  # of Gauss-Newton
+    pull: Annotated[float, Range(1e-6, 1e6)] = 1.0  # of each term's weight to 0
+    pull_of_narrow_terms: Annotated[float, Range(1e-6, 1e6)] = 3.0  # those of one chip or one runtime
+    noise: Annotated[float, Range(1e-3, 1)] = 0.03  # in natural logs; a larger error counts less than its square
+
+
+@dataclass(frozen=True)
 class DeepOptions(Descent):
     """The options of the `gnn`, `transformer` and `tokens` families."""
 

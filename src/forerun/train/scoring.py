@@ -10,7 +10,7 @@ from forerun._util.progress import Progress
 from forerun._util.workers import map_in_workers
 from forerun.data.measurement import Measurement
 from forerun.models.core.captured_step import CapturedStep
-from forerun.models.core.costs import MEMORY_COSTS, cost_floor
+from forerun.models.core.costs import LATENCY, MEMORY_COSTS, cost_floor
 from forerun.models.core.interface import Cost, Predictor
 from forerun.models.core.prior_inputs import build_prior
 from forerun.models.learned.ensemble import Ensemble
@@ -58,6 +58,20 @@ def score(predictor: Predictor, corpus: Corpus, rows: Rows, progress: Progress) 
         baselines = dict([found]) | baselines
         progress("Fitting baselines", len(baselines), len(BASELINES))
     return [each for found in map_captured(partial(_answers, predictor, baselines), rows, progress) for each in found]
+
+
+def score_jobs(
+    predictor: Predictor, baselines: Mapping[str, Predictor], rows: Rows, progress: Progress
+) -> list[Scored]:
+    """Answer the test rows of training jobs with a predictor and with the baselines."""
+    return list(map_captured(partial(_job_answers, predictor, baselines), rows, progress))
+
+
+def _job_answers(
+    predictor: Predictor, baselines: Mapping[str, Predictor], row: Measurement, captured: CapturedStep
+) -> Scored:
+    others = {name: baseline.estimate(captured).costs[LATENCY].value for name, baseline in baselines.items()}
+    return Scored(LATENCY, row.device, row.costs[LATENCY], predictor.estimate(captured).costs[LATENCY], others)
 
 
 def score_features(

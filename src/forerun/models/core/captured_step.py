@@ -11,9 +11,9 @@ from forerun.models.priors.engines import Engine, engine_for
 from forerun.models.priors.kernels.features import CUDNN_OP_CLASSES, OP_CLASSES, KernelTable, build_kernel_table
 from forerun.models.priors.kernels.schedule import Schedule, schedule
 from forerun.models.priors.memory.arena import arena_trace
-from forerun.models.priors.memory.platform import cublas_workspace_bytes
 from forerun.models.priors.memory.fused import fused_trace
 from forerun.models.priors.memory.job import stage_trace
+from forerun.models.priors.memory.platform import cublas_workspace_bytes
 from forerun.models.priors.memory.trace import Trace, kernel_requests
 from forerun.models.priors.operators import Operators
 from forerun.models.priors.prior_table import PriorTable

@@ -24,6 +24,17 @@ class Cost:
     high: float
     basis: Basis
 
+    def scaled(self, factor: float) -> "Cost":
+        """Return the cost and its interval times a positive factor."""
+        return Cost(self.value * factor, self.low * factor, self.high * factor, self.basis)
+
+    def inverse(self, amount: float) -> "Cost":
+        """Return an amount over the cost, as a rate is to a time."""
+        return Cost(amount / self.value, amount / self.high, amount / self.low, self.basis)
+
+    def at_most(self, limit: float) -> "Cost":
+        return Cost(min(self.value, limit), min(self.low, limit), min(self.high, limit), self.basis)
+
 
 @dataclass(frozen=True)
 class LayerCost:

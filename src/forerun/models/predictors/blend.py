@@ -77,7 +77,7 @@ class Blend:
             np.column_stack([*(peer.times.total_s for peer in peers.values()), *work, none]),
             np.column_stack([*(by_kernel(peer.prior_inputs.host_s) for peer in peers.values()), none, none, none + 1]),
             np.column_stack([in_group, is_pointwise]),
-            by_kernel(needless_ops(captured.graph)[launches.op_of]),
+            by_kernel(needless_ops(captured.operators.graph)[launches.op_of]),
         )
 
     def under(self, weights: _Floats) -> Blended:

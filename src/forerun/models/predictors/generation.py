@@ -102,10 +102,11 @@ def representative_steps(captured: CapturedStep) -> list[tuple[int, CapturedStep
 
 
 def total_flops(captured: CapturedStep) -> int:
-    """Return the FLOPs of a step, or those of a generation over all its steps and GPUs."""
+    """Return the FLOPs of a step, a job's step or a generation, over all its passes and GPUs."""
     generation = captured.graph.generation
     if generation is None:
-        return captured.flops
+        layout = captured.settings.layout
+        return captured.flops * layout.tensor_parallel * layout.all_passes
     return generation.devices * sum(steps * step.flops for steps, step in representative_steps(captured))
 
 

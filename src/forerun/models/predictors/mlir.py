@@ -126,4 +126,4 @@ def _timing(launches: tuple[Launch, ...], corrected: Corrected) -> Timing:
     layers = LayerTimes(places, operators, 1e3 * np.array(seconds), np.array(seconds) / total_s)
     memory_s = float(launch_s @ prior_inputs.features[prior_inputs.kernel_of, FEATURES.index("memory_share")]) / 2
     shares = {"compute": 1 - (memory_s + call_s) / total_s, "memory": memory_s / total_s, "launches": call_s / total_s}
-    return Timing(shares, layers, times_s)
+    return Timing(shares, layers, times_s, prior_inputs.host_s)

@@ -70,7 +70,7 @@ class UtilisationPredictor:
 
     def _is_measured(self, captured: CapturedStep) -> bool:
         """Whether the step's regime is one of the card's."""
-        if captured.settings.sharding or not self.card.has_seen(captured.device):
+        if captured.settings.beyond_plain_step() or not self.card.has_seen(captured.device):
             return False
         device, stack, mode, runtime, arithmetic = captured.regime
         stack = self.card.measured_stack(captured.device, stack)
@@ -115,7 +115,7 @@ def predict_shares(
 
 def extract_features(captured: CapturedStep) -> NDArray[np.float64]:
     """Return a step's FEATURES. They rest on the roofline alone, so that no latency predictor moves them."""
-    graph = captured.graph
+    graph = captured.operators.graph
     table = captured.table_for(_without_cudnn_tf32(captured.arithmetic))
     clock_mhz = captured.settings.clock_mhz
     prior_inputs = PriorInputs.from_kernels(

@@ -45,6 +45,11 @@ class Layout:
         return self.devices // (self.tensor_parallel * self.stages)
 
     @property
+    def all_passes(self) -> int:
+        """The passes of one optimiser step, over all replicas."""
+        return self.passes * self.replicas
+
+    @property
     def nodes(self) -> int:
         return -(-self.devices // self.devices_per_node)
 

@@ -38,6 +38,8 @@ class Family:
     takes_stacks: bool = False  # its corrector broadcasts over a first axis of members
     scales_host: bool = False  # even where no row waited for the host
     has_setup_terms: bool = False  # one for each device under each stack
+    learns_jobs: bool = False  # from whole optimiser steps, on any number of GPUs
+    builds_on: str = ""  # a shipped predictor whose answers it corrects, and which `from_arrays` is also given
     needs_traces: bool = False  # among the features: figures over time
     needs_prior: bool = False  # among the features: a first guess at the target
 
@@ -166,6 +168,22 @@ GRAPH_FAMILIES = _by_name(
         trainer_ref="forerun.train.trainers.utilisation:train_utilisation",
         predictor_ref="forerun.models.predictors.utilisation:UtilisationPredictor",
         fixed_costs=("sm_activity", "sm_occupancy"),
+    ),
+    Family(
+        name="training",
+        options_ref="forerun.train.options:JobOptions",
+        trainer_ref="forerun.train.trainers.training.trainer:train_jobs",
+        predictor_ref="forerun.models.predictors.training.predictor:TrainingPredictor",
+        fixed_costs=("latency_ms",),
+        learns_jobs=True,
+        builds_on="mlp",
+    ),
+    Family(
+        name="mfu",
+        trainer_ref="forerun.train.trainers.training.trainer:train_mfu",
+        predictor_ref="forerun.models.predictors.training.mfu_baseline:MfuPredictor",
+        fixed_costs=("latency_ms",),
+        learns_jobs=True,
     ),
 )
 

@@ -11,9 +11,9 @@ _OTHER_PLATFORM = 0.04
 _OTHER_MODE_OR_PRECISION = 0.06
 _UNFAMILIAR_STEP = 0.08
 _NO_LIFETIMES = 0.25
-_SHARDING = {"ddp": 0.05, "fsdp": 0.15}
+_JOB, _GATHERED_WEIGHTS = 0.05, 0.15
 _ENGINE = 0.03
-_COMPILED = 0.4
+_FUSED = 0.15
 _GUESSED_WORK = 0.4
 _NOTABLE_NOVELTY = 0.2
 
@@ -41,10 +41,10 @@ def interval_widenings(card: Card, captured: CapturedStep, trust: float) -> list
     elif 1 - trust > _NOTABLE_NOVELTY:
         widenings.append(Widening(_UNFAMILIAR_STEP * (1 - trust), "no data for a step like this one"))
     if settings.runs_under.fuses_kernels:
-        widenings.append(Widening(_COMPILED, "the figures are those of eager PyTorch"))
-    if settings.sharding:
-        reason = f"{settings.sharding.upper()} is worked out from its design"
-        widenings.append(Widening(_SHARDING[settings.sharding], reason))
+        widenings.append(Widening(_FUSED, "what fused kernels keep is worked out from their design"))
+    if not settings.layout.is_one_pass:
+        size = _GATHERED_WEIGHTS if settings.layout.gathers_weights else _JOB
+        widenings.append(Widening(size, "a job's buffers are worked out from its libraries' design"))
     if step.is_guessed:
         widenings.append(Widening(_GUESSED_WORK, "the work that the model does had to be assumed"))
     if not captured.graph.storages:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from forerun._util.text import in_binary_units
+from forerun.data.costs import HOST_MEMORY
 from forerun.devices import is_same_chip
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Card, nearest_stack
@@ -21,9 +22,9 @@ from forerun.models.predictors.memory.intervals import interval_widenings, is_li
 from forerun.models.priors.engines import judging
 from forerun.models.priors.memory import platform
 from forerun.models.priors.memory.growth import outgrown_bytes
+from forerun.models.priors.memory.job import offloaded_bytes
 from forerun.models.priors.memory.trace import TICKS_PER_OP
 from forerun.models.priors.memory.verdict import Room, Verdict
-from forerun.workloads.core.runtimes import EAGER
 
 # Gaps between blocks depend on the exact order of requests, which a user's own loop changes.
 _LEAST_SPARE_SHARE = 0.05
@@ -34,6 +35,7 @@ _ALLOCATED_MARGIN_SHARE = 0.02
 # memory is planned when it is built. ONNX Runtime's arena grows by doubling, and holds the weights too.
 _PLANNED_MARGIN_SHARE, _GROWN_MARGIN_SHARE = 0.5, 1.0
 _LEAST_ARENA_SHARE = 0.7
+_HOST_MEMORY_ENDS = (0.9, 1.5)  # a judgement
 
 
 class Context(NamedTuple):
@@ -76,9 +78,8 @@ class MemoryPredictor:
         is_exported = captured.settings.runs_under.runs_exported_graph
         if is_exported:
             margin_share = _arena_margin_share(captured)
-        else:  # compiling seldom adds memory, so it needs no more to spare
-            eager = captured.moved(captured.device, replace(captured.settings, runtime=EAGER.name))
-            margin_share = max(_LEAST_SPARE_SHARE, total_size(*interval_widenings(self.card, eager, trust=1)))
+        else:
+            margin_share = max(_LEAST_SPARE_SHARE, total_size(*interval_widenings(self.card, captured, trust=1)))
         margin_bytes = room_bytes * margin_share / (1 + margin_share)
         host_margin_bytes = _HOST_MARGIN_SHARE * platform.host_bytes(captured.device)
         margins = (Widening(size) for size in (margin_bytes, context.margin_bytes, host_margin_bytes))
@@ -128,6 +129,7 @@ class MemoryPredictor:
             "allocated_bytes": _cost(allocated, "analytical"),
             "reserved_bytes": _cost(reserved, basis),
             "memory_bytes": _cost(total, basis),
+            **_host_memory(captured),
         }
         use = _use(captured, costs, context, usable_bytes)
         judged = _judged(captured, verdict, room, context.bytes, usable_bytes)
@@ -230,7 +232,7 @@ def _arena_estimate(captured: CapturedStep, room: Room, context: Context) -> Est
 
 def _basis(captured: CapturedStep, widenings: Sequence[Widening]) -> Basis:
     settings = captured.settings
-    if settings.sharding or settings.runs_under.is_engine or settings.weight_bits:
+    if not settings.layout.is_one_pass or settings.runs_under.is_engine or settings.weight_bits:
         return "analytical"
     return "extrapolated" if widenings else "learned"
 
@@ -239,7 +241,7 @@ def _beside_context(captured: CapturedStep) -> dict[str, int]:
     """What else lies outside the allocator."""
     settings = captured.settings
     found = {}
-    if (settings.devices or settings.tensor_parallel or 1) > 1:
+    if max(settings.layout.devices, settings.tensor_parallel or 1) > 1:
         found["NCCL"] = platform.NCCL_BYTES
     if captured.graph.generation and settings.runs_under.is_engine:
         found["the engine's graphs and workspace"] = platform.ENGINE_BYTES
@@ -283,13 +285,28 @@ def _cost(span: Span, basis: Basis) -> Cost:
 
 
 def _use(captured: CapturedStep, costs: Mapping[str, Cost], context: Context, usable_bytes: int) -> MemoryUse:
-    trace, ops = captured.trace, captured.graph.ops
+    trace, ops = captured.trace, captured.operators.graph.ops
     split = {part: size for part, size in trace.peak_bytes.items() if part != "workspace"}
     reserved_bytes, allocated_bytes = (int(costs[f"{name}_bytes"].value) for name in ("reserved", "allocated"))
     split["cache"] = reserved_bytes - allocated_bytes
     split["overhead"] = int(costs["memory_bytes"].value) - sum(split.values())
     phase = "forward" if captured.graph.generation else ops[min(trace.peak_tick // TICKS_PER_OP, len(ops) - 1)].phase
-    return MemoryUse(split, phase, context.bytes, usable_bytes)
+    # The other stages are taken to have the same cache and context as the fullest.
+    beside_bytes = int(costs["memory_bytes"].value) - trace.least_bytes
+    stages = captured.stage_traces if captured.settings.layout.stages > 1 else ()
+    return MemoryUse(
+        split, phase, context.bytes, usable_bytes, tuple(each.least_bytes + beside_bytes for each in stages)
+    )
+
+
+def _host_memory(captured: CapturedStep) -> dict[str, Cost]:
+    """What offloading takes of the fullest node. Pinned buffers are rounded up, so it may take a good deal more."""
+    settings = captured.settings
+    if not settings.offload:
+        return {}
+    each_bytes = max(offloaded_bytes(captured.plain_trace, stage, settings) for stage in captured.stages)
+    size = each_bytes * settings.layout.devices_in_node
+    return {HOST_MEMORY: _cost(Span(size, size * _HOST_MEMORY_ENDS[0], size * _HOST_MEMORY_ENDS[1]), "analytical")}
 
 
 def _assumptions(captured: CapturedStep, context: Context, widenings: Sequence[Widening]) -> Iterator[str]:
@@ -330,9 +347,6 @@ def _judged(captured: CapturedStep, verdict: Verdict, room: Room, context_bytes:
         return Estimate(verdict=verdict)
     if verdict == "tight":
         warning = f"This is a tight fit: it needs at least {least} of {name}'s {offered}, and may run out of memory."
-    elif captured.settings.runs_under.fuses_kernels and captured.trace.lasting_bytes <= room.bytes:
-        warning = f"Eager PyTorch would not fit {name}'s {offered}. Compiled code often needs less, so it may."
-        return Estimate(warnings=(warning,))
     elif captured.trace.least_bytes <= room.bytes:
         warning = (
             f"This does not fit, though it needs only {least} of {name}'s {offered}: the rest is lost in gaps "

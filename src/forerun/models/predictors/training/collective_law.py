@@ -12,7 +12,7 @@ from forerun.models.priors.training.transfers import ALL_REDUCE
 
 FABRIC, PCIE = LINK_KINDS = ("fabric", "pcie")
 _MEASURED_RANKS = 8  # the most in a node
-_USUAL_GB_S = {FABRIC: 450, PCIE: 32}
+USUAL_GB_S = {FABRIC: 450, PCIE: 32}
 # Judgements, which training corrects by one factor: what a ring gets of a network, and each hop between nodes.
 _NETWORK_SHARE = 0.8
 _NETWORK_HOP_S = 4e-6
@@ -65,7 +65,7 @@ class CollectiveLaw:
     def node_s(self, message: Message, ranks_in_node: Any, link_gb_s: float) -> Any:
         """Return the time if only the links within a node limited it."""
         kind = link_kind(link_gb_s)
-        return self.constants[kind].time_s(message, ranks_in_node, link_gb_s, _USUAL_GB_S[kind])
+        return self.constants[kind].time_s(message, ranks_in_node, link_gb_s, USUAL_GB_S[kind])
 
     def times_s(self, kind: Any, size_bytes: Any, group: Group, link_gb_s: float) -> tuple[Any, Any]:
         """Return the times that the node's links and the network each take. A ring runs at the pace of the slower."""

@@ -15,7 +15,7 @@ from forerun.models.core.card import Card, Regime
 from forerun.models.core.interface import Cost
 from forerun.models.core.intervals import LOW_SIDE_SHARE, IntervalWidth, Widening
 from forerun.models.predictors.training.collective_law import FABRIC, CollectiveLaw, link_kind
-from forerun.models.predictors.training.job_prior import PARTS
+from forerun.models.predictors.training.parts import Part
 from forerun.models.priors.training.links import Links
 from forerun.models.priors.training.streams import Floats
 
@@ -36,16 +36,16 @@ _NOTABLE = math.log(1.15)
 class Guess(NamedTuple):
     """Something that a step's time rests on, with the factors on its parts at either end."""
 
-    low: Mapping[str, float]
-    high: Mapping[str, float]
+    low: Mapping[Part, float]
+    high: Mapping[Part, float]
     reason: str = ""  # if it moves the step notably
 
     @classmethod
-    def either_way(cls, factors: Mapping[str, float], reason: str = "") -> "Guess":
+    def either_way(cls, factors: Mapping[Part, float], reason: str = "") -> "Guess":
         return cls({part: 1 / factor for part, factor in factors.items()}, factors, reason)
 
     def scenarios(self) -> list[Floats]:
-        return [np.array([end.get(part, 1.0) for part in PARTS]) for end in (self.low, self.high)]
+        return [np.array([end.get(part, 1.0) for part in Part]) for end in (self.low, self.high)]
 
 
 def measured_width(card: Card, captured: CapturedStep, kernel_s: Floats) -> IntervalWidth | None:
@@ -94,11 +94,11 @@ def kernel_guesses(captured: CapturedStep, host_ends: tuple[float, float]) -> It
     """Yield what one pass's own interval allows for, and the errors on measured jobs do not."""
     reason = "the GPU waits for the host, whose processor is not known"
     if captured.settings.layout.devices > 1:
-        yield Guess.either_way({"host": _SERVER_HOST})
+        yield Guess.either_way({Part.HOST: _SERVER_HOST})
     else:
-        yield Guess({"host": host_ends[0]}, {"host": host_ends[1]}, reason)
+        yield Guess({Part.HOST: host_ends[0]}, {Part.HOST: host_ends[1]}, reason)
     if any("cudnn_attention" in kind for kind in captured.operators.kinds):
-        quicker = dict.fromkeys(("attention", "attention_backward"), 1 / _CUDNN_ATTENTION)
+        quicker = dict.fromkeys((Part.ATTENTION, Part.ATTENTION_BACKWARD), 1 / _CUDNN_ATTENTION)
         yield Guess(quicker, {}, "attention is timed as FlashAttention 2, and cuDNN's kernel may be much quicker")
 
 
@@ -108,22 +108,24 @@ def job_guesses(captured: CapturedStep, law: CollectiveLaw) -> Iterator[Guess]:
     if layout.devices > 1:
         kind = link_kind(Links.for_job(captured.device, settings).link_gb_s)
         errors = law.unseen_device[kind]
-        links = ("link", "layer_link")
-        reason = "" if kind == FABRIC else "collectives over PCIe are many times quicker in some machines than in others"
+        links = (Part.LINK, Part.LAYER_LINK)
+        reason = (
+            "" if kind == FABRIC else "collectives over PCIe are many times quicker in some machines than in others"
+        )
         yield Guess(dict.fromkeys(links, errors.low), dict.fromkeys(links, errors.high), reason)
         if kind == FABRIC and captured.device.capability is None:
             yield Guess.either_way(dict.fromkeys(links, _OTHER_FABRIC), "only NVIDIA's collectives were measured")
     if layout.nodes > 1:
         if settings.network_gb_s:
-            yield Guess.either_way({"network": _STATED_NETWORK})
+            yield Guess.either_way({Part.NETWORK: _STATED_NETWORK})
         else:
             reason = "much of the time goes to the network, whose rate is a guess (give it with --network-gb-s)"
-            yield Guess.either_way({"network": _GUESSED_NETWORK}, reason)
+            yield Guess.either_way({Part.NETWORK: _GUESSED_NETWORK}, reason)
     if layout.offload:
-        factors = {"host_link": _HOST_LINK, "host_optimizer": _HOST_OPTIMIZER}
+        factors = {Part.HOST_LINK: _HOST_LINK, Part.HOST_OPTIMIZER: _HOST_OPTIMIZER}
         yield Guess.either_way(factors, "offloading depends on the host's memory and PCIe lanes, which are a guess")
     if (settings.weight_bits or captured.graph.step.checkpoint_bits) == 8:
-        yield Guess({}, {"product": _EIGHT_BIT_WEIGHTS}, "no job over 8-bit weights was measured")
+        yield Guess({}, {Part.PRODUCT: _EIGHT_BIT_WEIGHTS}, "no job over 8-bit weights was measured")
 
 
 def with_guesses(width: IntervalWidth, guesses: list[Guess], log_shifts: Floats) -> IntervalWidth:

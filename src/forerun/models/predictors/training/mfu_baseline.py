@@ -19,7 +19,7 @@ def peak_ms(captured: CapturedStep) -> float:
     step, layout = captured.graph.step, captured.settings.layout
     if not step.tokens or step.mode != "train":
         raise ForerunError("The mfu family predicts only the training of language models. Choose another.")
-    flops = 6 * step.parameters * step.tokens * layout.passes * layout.replicas
+    flops = 6 * step.parameters * step.tokens * layout.all_passes
     peaks = captured.device.peak_tflops
     return flops / (layout.devices * peaks.get("fp16", peaks["fp32"]) * 1e9)
 

@@ -1,4 +1,4 @@
-"""Predicts a training job's step: another predictor costs one pass's kernels, and this one schedules and corrects them."""
+"""Predicts a job's step. Another predictor costs one pass's kernels, and this one schedules and corrects them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,21 +14,23 @@ from forerun.models.core.card import Card
 from forerun.models.core.costs import LATENCY
 from forerun.models.core.interface import Cost, Estimate, JobTiming, LayerTimes, Timing
 from forerun.models.core.intervals import IntervalWidth
-from forerun.models.predictors import power
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.host import host_factors
 from forerun.models.predictors.training import intervals
 from forerun.models.predictors.training.collective_law import CollectiveLaw
-from forerun.models.predictors.training.job_prior import PARTS, TRANSFER_PARTS, JobPrior
+from forerun.models.predictors.training.energy import job_energy
+from forerun.models.predictors.training.job_prior import JobPrior
+from forerun.models.predictors.training.parts import TRANSFER_PARTS, Part
 from forerun.models.predictors.training.terms import is_like_the_rows, list_terms, part_factors
 from forerun.models.priors.training.pipeline import OPTIMIZER, JobRun
 from forerun.models.priors.training.streams import COMMUNICATION
+from forerun.workloads.core.layout import Layout
 
 COMPUTE, BUBBLE = "compute", "bubble"
 _OPTIMIZER_LAYER = "(optimizer)"
 _WAITING_LAYERS = {COMMUNICATION: "(communication)", BUBBLE: "(pipeline bubble)"}
 _LIKELIEST, _NO_TRANSFERS = 0, 1  # the first two scenarios
-_WITHOUT_TRANSFERS = np.array([part not in TRANSFER_PARTS for part in PARTS], float)
+_WITHOUT_TRANSFERS = np.array([part not in TRANSFER_PARTS for part in Part], float)
 _LARGEST_WEIGHT = 10
 
 
@@ -71,7 +73,7 @@ class TrainingPredictor:
 
         ends = [scenario for guess in guesses for scenario in guess.scenarios()]
         likeliest = part_factors(list(list_terms(captured, corrects)), self.weights)
-        run = prior.run(likeliest[:, None] * np.transpose([np.ones(len(PARTS)), _WITHOUT_TRANSFERS, *ends]))
+        run = prior.run(likeliest[:, None] * np.transpose([np.ones(len(Part)), _WITHOUT_TRANSFERS, *ends]))
         job = JobTiming(_split_ms(run, prior.layout.passes), run)
         if not self.changes(captured):
             return replace(one_pass, job=job)
@@ -79,30 +81,18 @@ class TrainingPredictor:
         total_s = run.pipeline.total_s
         width = measured or intervals.pass_width(one_pass.costs[LATENCY])
         width = intervals.with_guesses(width, guesses, np.log(total_s[_NO_TRANSFERS + 1 :] / total_s[_LIKELIEST]))
-        latency = _latency(1e3 * float(total_s[_LIKELIEST]), width, "learned" if measured else one_pass.costs[LATENCY].basis)
-        energy = self._energy(captured, prior, one_pass, latency)
+        latency = _latency(
+            1e3 * float(total_s[_LIKELIEST]), width, "learned" if measured else one_pass.costs[LATENCY].basis
+        )
+        busy_share = _busy_share(run, prior.layout)
+        energy = job_energy(one_pass.costs, latency, busy_share, captured.device, prior.layout.devices)
         warnings = [] if measured else list(one_pass.warnings)
         if width.reasons:
             warnings.append(f"The job's time is extrapolated: {'; '.join(width.reasons)}.")
-        others = {name: cost for name, cost in one_pass.costs.items() if name not in (LATENCY, *power.COSTS)}
-        return Estimate(
-            costs={LATENCY: latency, **(others if prior.layout.is_one_pass else {}), **energy.costs},
-            assumptions=(*(each for each in one_pass.assumptions if not each.startswith(power.NOTE)), *energy.assumptions),
-            warnings=tuple(warnings),
-            timing=_timing(one_pass.timing, job.split_ms),
-            job=job,
-        )
-
-    def _energy(self, captured: CapturedStep, prior: JobPrior, one_pass: Estimate, latency: Cost) -> Estimate:
-        """A GPU draws what it would if one run of the captured step took its share of the job's time."""
-        runs = prior.passes_of_work / prior.layout.stages
-        if power.ENERGY in self.kernels.ensemble.encoding.costs and prior.layout.is_one_pass:
-            return Estimate({name: one_pass.costs[name] for name in power.COSTS if name in one_pass.costs})
-        energy = self.kernels.energy(captured, latency.scaled(1 / runs))
-        if power.ENERGY not in energy.costs:
-            return energy
-        of_all = energy.costs[power.ENERGY].scaled(runs * prior.layout.devices)
-        return replace(energy, costs={**energy.costs, power.ENERGY: of_all})
+        # Any other cost that the kernels' predictor learned is that of one plain pass.
+        others = one_pass.costs if prior.layout.is_one_pass else {}
+        timing = _timing(one_pass.timing, job.split_ms)
+        return Estimate({**others, LATENCY: latency, **energy}, one_pass.assumptions, tuple(warnings), timing, job)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {"weights": np.array([self.weights[name] for name in self.card.terms])}
@@ -120,7 +110,9 @@ def _is_qlora(captured: CapturedStep) -> bool:
 
 
 def _latency(value_ms: float, width: IntervalWidth, basis: Any) -> Cost:
-    return Cost(value_ms, value_ms * width.low_factor, value_ms * width.high_factor, "extrapolated" if width.reasons else basis)
+    return Cost(
+        value_ms, value_ms * width.low_factor, value_ms * width.high_factor, "extrapolated" if width.reasons else basis
+    )
 
 
 def _split_ms(run: JobRun, passes: int) -> dict[str, float]:
@@ -135,6 +127,12 @@ def _split_ms(run: JobRun, passes: int) -> dict[str, float]:
         OPTIMIZER: optimizer_s,
     }
     return {part: 1e3 * time_s for part, time_s in split_s.items()}
+
+
+def _busy_share(run: JobRun, layout: Layout) -> float:
+    """The share of a step for which a GPU computes, over all stages. An offloaded optimiser leaves it idle."""
+    busy_s = [stage.busy_s(layout.passes) + stage.optimizer_s * (not layout.offload) for stage in run.stages]
+    return float(np.mean(busy_s, axis=0)[_NO_TRANSFERS] / run.pipeline.total_s[_LIKELIEST])
 
 
 def _timing(one_pass: Timing, split_ms: Mapping[str, float]) -> Timing:

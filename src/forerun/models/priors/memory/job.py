@@ -57,12 +57,14 @@ def _ticks(positions: range) -> range:
 
 def _made_in(trace: Trace, positions: range) -> NDArray[np.bool_]:
     ticks = _ticks(positions)
-    return (ticks.start <= trace.born) & (trace.born < ticks.stop) & (trace.freed != FOR_GOOD)
+    found: NDArray[np.bool_] = (ticks.start <= trace.born) & (trace.born < ticks.stop) & (trace.freed != FOR_GOOD)
+    return found
 
 
 def _belongs_to(stage: Stage, trace: Trace) -> NDArray[np.bool_]:
     """Every stage has the inputs, the buffers and cuBLAS's workspaces."""
-    found = _made_in(trace, stage.forward) | _made_in(trace, stage.backward) | (trace.freed == FOR_GOOD)
+    found = _made_in(trace, stage.forward) | _made_in(trace, stage.backward)
+    found |= trace.freed == FOR_GOOD
     found[stage.blocks.weights.storage] = stage.holds_weight
     found[stage.blocks.gradients.storage] = stage.holds_gradient
     return found

@@ -1,4 +1,4 @@
-"""A training step as numbered blocks with their weights and gradients. None of it depends on the batch or the length."""
+"""A training step as numbered blocks with their weights and gradients. They hold at any batch or length."""
 
 import re
 from collections import Counter

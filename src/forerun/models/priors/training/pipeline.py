@@ -87,7 +87,10 @@ def _period_s(stages: Sequence[StageTimes]) -> Floats:
     own_s = np.array([times.forward_s + times.backward_s for times in stages])
     trip_s = (own_s + [2 * times.receive_s for times in stages]).cumsum(0)
     places = np.arange(len(stages))[:, None]
-    periods = [((trip_s[first:] - trip_s[first] + own_s[first]) / (1 + places[first:] - first)).max(0) for first in range(len(stages))]
+    periods = [
+        ((trip_s[first:] - trip_s[first] + own_s[first]) / (1 + places[first:] - first)).max(0)
+        for first in range(len(stages))
+    ]
     period_s: Floats = np.max(periods, axis=0)
     return period_s
 

@@ -49,7 +49,8 @@ class Stage:
         """For each of the step's weights, with the rows that make its shards equal."""
         weights = self.blocks.weights
         rows = weights.rows.clip(1)
-        return np.ceil(weights.bytes / rows * (-(-rows // self.shards) * self.shards)).astype(np.int64)
+        padded: Integers = weights.bytes + weights.bytes // rows * (-rows % self.shards)
+        return padded
 
     @cached_property
     def block_weight_bytes(self) -> list[int]:

@@ -33,6 +33,9 @@ class Launches(NamedTuple):
     device_s: Floats
     waits: NDArray[np.bool_]
 
+    def part(self, places: slice) -> "Launches":
+        return Launches(self.host_s[places], self.device_s[places], self.waits[places])
+
 
 class TimedTransfer(NamedTuple):
     """A transfer whose moments are places among the launches."""
@@ -90,7 +93,9 @@ class Streams:
             self._await(done_s.pop(moment, None))
             if moment < count:
                 self._advance(phase, np.maximum(self.compute_s + running_s[stretch], self.host_s + least_s[stretch]))
-                self.host_s = self.compute_s if moments[stretch + 1] in after_waits else self.host_s + issuing_s[stretch]
+                self.host_s = (
+                    self.compute_s if moments[stretch + 1] in after_waits else self.host_s + issuing_s[stretch]
+                )
 
     def _issue(self, phase: str, transfer: TimedTransfer, done_s: dict[int, Floats]) -> None:
         if transfer.blocks:

@@ -56,7 +56,7 @@ def bucket_sizes(stage: Stage) -> list[tuple[int, int]]:
     """Return DDP's buckets, each with its bytes and the position at which it is full."""
     gradients = stage.blocks.gradients
     sizes, ready = (column[stage.holds_gradient].tolist() for column in (gradients.bytes, gradients.ready))
-    buckets = []
+    buckets: list[tuple[int, int]] = []
     held_bytes = stage.borrowed_bytes
     for size, position in zip(sizes, ready, strict=True):
         held_bytes += size

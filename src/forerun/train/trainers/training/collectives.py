@@ -47,7 +47,9 @@ def read_collective(row: Measurement, captured: CapturedStep) -> Timed:
     call = kernel.call
     size_bytes = max(tensor.bytes for tensor in call.inputs + call.outputs)
     link_gb_s = captured.device.link_gb_s or PCIE_GB_S
-    return Timed(row.device, link_gb_s, call.kind == ALL_REDUCE, size_bytes, call.attrs["devices"], row.costs[LATENCY] / 1e3)
+    return Timed(
+        row.device, link_gb_s, call.kind == ALL_REDUCE, size_bytes, call.attrs["devices"], row.costs[LATENCY] / 1e3
+    )
 
 
 def fit_law(timed: Sequence[Timed]) -> CollectiveLaw:

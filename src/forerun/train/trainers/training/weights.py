@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun._util.progress import Progress
-from forerun.models.predictors.training.job_prior import PARTS, JobPrior
+from forerun.models.predictors.training.job_prior import JobPrior
+from forerun.models.predictors.training.parts import Part
 from forerun.models.predictors.training.terms import Term, part_factors, term_matrix
 from forerun.models.priors.training.streams import Floats
 from forerun.train.options import JobOptions
 
 _NUDGE = 0.05  # in natural logs. It is large, to smooth the turn from waiting on the host to waiting on the GPU.
-_SCENARIOS = np.exp(_NUDGE * np.column_stack([np.zeros(len(PARTS)), np.eye(len(PARTS))]))
+_SCENARIOS = np.exp(_NUDGE * np.column_stack([np.zeros(len(Part)), np.eye(len(Part))]))
 _REWEIGHTINGS = 20
 
 
