@@ -16,7 +16,7 @@ from forerun.data.sources import find_source
 from forerun.data.tables import Row, Table, read_table
 from forerun.errors import ForerunError
 from forerun.workloads.core.layout import FSDP, USUAL_DEVICES_PER_NODE, ZERO2
-from forerun.workloads.core.settings import FLASH_ATTENTION, FUSED_LOSS, Settings
+from forerun.workloads.core.settings import Settings
 from forerun.workloads.frontends.huggingface import gpt_config
 
 _README = "scripts/train/benchmarking/README.md"
@@ -42,7 +42,8 @@ _NETWORKS_GB_S = {"a100-sxm-40gb": 200, "a100-sxm-80gb": 200}  # the H100s' is n
 _PRECISIONS = {"amp_bf16": "amp-bf16", "bf16": "bf16", "amp_fp8": "fp8"}
 _SHARDINGS = {"full_shard": FSDP, "shard_grad_op": ZERO2}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-_SETTINGS = Settings(mode="train", attention=FLASH_ATTENTION, loss=FUSED_LOSS, stack="torch-2.1")
+# No versions are recorded. Upstream's attention was Triton's, of the generation before FlashAttention 2.
+_SETTINGS = Settings(mode="train", stack="torch-2.0")
 _METHOD = "a step's tokens over the tokens a second that the trainer logged"
 
 _Models = Mapping[str, Mapping[str, Any]]

@@ -23,7 +23,7 @@ from forerun.workloads.core.llvm_targets import named_target
 from forerun.workloads.core.precision import FP32, FP32_STRICT, INT8, TF32
 from forerun.workloads.core.settings import Settings
 from forerun.workloads.fpga.summary import Summary, read_summaries
-from forerun.workloads.training import Rewrites, local_graph, rewrites_for
+from forerun.workloads.training import Rewrites, local_graph
 
 # The arithmetic of a step whose convolutions run in TF32 and whose products run in full float32.
 FP32_WITH_TF32 = "fp32+tf32"
@@ -149,7 +149,7 @@ class CapturedStep:
 
     @cached_property
     def _rewrites(self) -> Rewrites:
-        return rewrites_for(self.settings)
+        return Rewrites.from_settings(self.settings)
 
     @property
     def launches(self) -> Schedule:

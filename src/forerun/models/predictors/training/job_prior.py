@@ -84,6 +84,8 @@ class JobPrior:
 def _part(kernel: Kernel) -> Part:
     if kernel.work.op_class == "attention":
         return Part.ATTENTION_BACKWARD if kernel.call.kind.endswith("backward") else Part.ATTENTION
+    if kernel.call.kind in ("bmm", "baddbmm"):
+        return Part.BATCHED_PRODUCT
     if kernel.work.matrices:
         return Part.FLOAT8_PRODUCT if kernel.call.kind == "_scaled_mm" else Part.PRODUCT
     return Part.OTHER

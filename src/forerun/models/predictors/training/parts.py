@@ -1,25 +1,28 @@
 """The parts of a job's time. A scenario has a factor for each, in this order."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
 
 class Part(IntEnum):
     """Something whose times are all scaled alike."""
 
     PRODUCT = 0
-    FLOAT8_PRODUCT = 1
-    ATTENTION = 2
-    ATTENTION_BACKWARD = 3
-    OTHER = 4  # kernels that are neither products nor attention
-    OPTIMIZER = 5
-    HOST = 6  # issuing kernels
-    HOST_OPTIMIZER = 7
-    LINK = 8  # within a node, between replicas or stages
-    LAYER_LINK = 9  # within a node, between a layer's shares
-    NETWORK = 10
-    HOST_LINK = 11  # PCIe, for offloading
-    OVERLAP = 12  # what transfers take from the kernels beside them
+    FLOAT8_PRODUCT = auto()
+    BATCHED_PRODUCT = auto()  # as in attention that is not fused
+    ATTENTION = auto()
+    ATTENTION_BACKWARD = auto()
+    OTHER = auto()  # kernels that are neither products nor attention
+    OPTIMIZER = auto()
+    HOST = auto()  # issuing kernels
+    HOST_OPTIMIZER = auto()
+    LINK = auto()  # within a node, between replicas or stages
+    LAYER_LINK = auto()  # within a node, between a layer's shares
+    SKEW = auto()  # waiting for the last of those shares
+    NETWORK = auto()
+    HOST_LINK = auto()  # PCIe, for offloading
+    OVERLAP = auto()  # what transfers take from the kernels beside them
 
 
+ATTENTION_PARTS = (Part.ATTENTION, Part.ATTENTION_BACKWARD)
 KERNEL_PARTS = tuple(part for part in Part if part < Part.HOST)
 TRANSFER_PARTS = tuple(part for part in Part if part >= Part.LINK)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.models.core.captured_step import CapturedStep
-from forerun.models.predictors.training.parts import KERNEL_PARTS, Part
+from forerun.models.predictors.training.parts import ATTENTION_PARTS, KERNEL_PARTS, Part
+from forerun.models.predictors.training.planning import MEASURED_SHARES
 from forerun.models.priors.training.streams import Floats
+from forerun.workloads.core.stacks import stack_version
 
 _HALF_PRECISIONS = ("fp16", "bf16", "amp-fp16", "amp-bf16")
-_MEASURED_SHARES = 8  # of a layer
+_FIRST_WITH_FLASH_ATTENTION_2 = (2, 2)  # of torch
 
 
 class Term(NamedTuple):
@@ -31,22 +33,25 @@ def is_like_the_rows(captured: CapturedStep) -> bool:
 def list_terms(captured: CapturedStep, corrects_kernels: bool) -> Iterator[Term]:
     """Yield the terms that apply to a step."""
     layout = captured.settings.layout
-    for part in (Part.LAYER_LINK, Part.NETWORK, Part.OVERLAP):
-        yield Term(part.name.lower(), (part,))
+    yield from map(_of_part, (Part.LAYER_LINK, Part.SKEW, Part.NETWORK, Part.OVERLAP))
     # Every collective waits for the slowest GPU, and more nodes hold a slower one.
     yield Term("each doubling of the nodes", KERNEL_PARTS, math.log2(layout.nodes))
-    yield Term("each further share of a layer", (Part.HOST,), min(layout.tensor_parallel, _MEASURED_SHARES) - 1)
+    yield Term("each further share of a layer", (Part.HOST,), min(layout.tensor_parallel, MEASURED_SHARES) - 1)
     if not corrects_kernels:
         return
-    runtime = captured.settings.runtime
-    chip = f"capability {captured.device.compute_capability}"
-    yield Term(f"host under {runtime}", (Part.HOST,))
-    yield Term(f"kernels under {runtime}", KERNEL_PARTS)
-    yield Term(f"kernels on {chip}", KERNEL_PARTS)
-    for part in KERNEL_PARTS:
-        yield Term(part.name.lower(), (part,))
-        yield Term(f"{part.name.lower()} under {runtime}", (part,))
-        yield Term(f"{part.name.lower()} on {chip}", (part,))
+    on_chip = f" on capability {captured.device.compute_capability}"
+    yield from map(_of_part, KERNEL_PARTS)
+    yield from (_of_part(part, on_chip) for part in KERNEL_PARTS)
+    yield Term(f"kernels on {captured.device.name}", KERNEL_PARTS)
+    # Every runtime leaves products and attention to the same libraries.
+    under_runtime = f" under {captured.settings.runtime}"
+    yield from (_of_part(part, under_runtime) for part in (Part.BATCHED_PRODUCT, Part.OTHER, Part.OPTIMIZER, Part.HOST))
+    if stack_version(captured.stack) < _FIRST_WITH_FLASH_ATTENTION_2:
+        yield Term("attention before FlashAttention 2", ATTENTION_PARTS)
+
+
+def _of_part(part: Part, where: str = "") -> Term:
+    return Term(part.name.lower() + where, (part,))
 
 
 def term_matrix(terms: list[Term]) -> Floats:

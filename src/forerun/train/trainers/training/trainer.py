@@ -86,7 +86,10 @@ def _kernel_predictor() -> AdditivePredictor:
 
 
 def _summary(law: CollectiveLaw, captured: CapturedStep) -> tuple[JobPrior, list[Term], set[str]]:
-    timing = _kernel_predictor().estimate(captured).timing
+    # Many layouts run the same kernels, which are costed once.
+    key = _summary, captured.regime, captured.settings.host_cpu, captured.settings.clock_mhz
+    memo = captured.operators.graph.stream_memo
+    timing = memo[key] = memo.get(key) or _kernel_predictor().estimate(captured).timing
     assert timing is not None
     terms = list(list_terms(captured, is_like_the_rows(captured)))
     return JobPrior.from_pass(captured, timing, law), terms, {each.work.op_class for each in captured.launches.kernels}
