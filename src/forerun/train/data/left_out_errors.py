@@ -19,8 +19,6 @@ def summarise_errors(measured_over_predicted: Sequence[float]) -> Errors:
     if len(ratios) < _ROWS_FOR_QUANTILES:
         reach = stdtrit(len(ratios), ENDS[1]) * np.sqrt(np.mean(np.log(ratios) ** 2))  # Student's t
         ends = np.array([min(ends[0], -reach), max(ends[1], reach)])
-    low, high = np.exp(ends.clip(-WIDEST_LOG, WIDEST_LOG))
+    low, high = np.exp(ends.clip(-WIDEST_LOG, WIDEST_LOG)).tolist()
     mape_percent = 100 * np.abs(1 / ratios - 1).mean()
-    return Errors(
-        len(ratios), round(float(mape_percent), 2), round(min(1.0, float(low)), 4), round(max(1.0, float(high)), 4)
-    )
+    return Errors(len(ratios), round(float(mape_percent), 2), round(min(1.0, low), 4), round(max(1.0, high), 4))

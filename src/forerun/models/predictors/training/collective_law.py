@@ -11,8 +11,7 @@ from forerun.models.priors.training.links import Group, is_fabric
 from forerun.models.priors.training.transfers import ALL_REDUCE
 
 FABRIC, PCIE = LINK_KINDS = ("fabric", "pcie")
-_MEASURED_RANKS = 8  # the most in a node
-USUAL_GB_S = {FABRIC: 450, PCIE: 32}
+MEASURED_RANKS = (2, 4, 8)  # in a node
 # Judgements, which training corrects by one factor: what a ring gets of a network, and each hop between nodes.
 _NETWORK_SHARE = 0.8
 _NETWORK_HOP_S = 4e-6
@@ -45,32 +44,33 @@ class LinkConstants:
     share: float = 0.7  # of the link's rate, for a long message among 8 GPUs
     all_reduce_gain: float = 1.0  # on that share
     per_halving_of_ranks: float = 1.0  # likewise
-    per_doubling_of_link: float = 1.0
 
-    def time_s(self, message: Message, ranks_in_node: Any, link_gb_s: Any, usual_gb_s: float) -> Any:
-        halvings = np.log2(_MEASURED_RANKS / np.minimum(ranks_in_node, _MEASURED_RANKS))
+    def time_s(self, message: Message, ranks_in_node: Any, link_gb_s: Any) -> Any:
+        halvings = np.log2(MEASURED_RANKS[-1] / np.minimum(ranks_in_node, MEASURED_RANKS[-1]))
         share = self.share * self.all_reduce_gain**message.is_all_reduce * self.per_halving_of_ranks**halvings
-        share = share * self.per_doubling_of_link ** np.log2(link_gb_s / usual_gb_s).clip(-1, 1)
-        moving_us = message.sent_bytes / (1e3 * link_gb_s * np.minimum(share, 1))
+        moving_us = message.sent_bytes / (1e3 * link_gb_s * share)
         return 1e-6 * (self.start_us + self.step_us * message.steps + np.sqrt(self.ramp_us * moving_us) + moving_us)
 
 
 @dataclass(frozen=True)
 class CollectiveLaw:
-    """The constants for each of LINK_KINDS, and the errors on long messages of a GPU that was left out."""
+    """A fabric is the same in every machine, so each one that was measured has its own factor. PCIe is not."""
 
-    constants: Mapping[str, LinkConstants]
-    unseen_device: Mapping[str, Errors]
+    constants: Mapping[str, LinkConstants]  # for each of LINK_KINDS
+    fabric_factors: Mapping[str, float]  # on the time, by `fabric_key`
+    errors: Mapping[str, Errors]  # on long messages in a machine that was not measured, by `errors_key`
 
-    def node_s(self, message: Message, ranks_in_node: Any, link_gb_s: float) -> Any:
-        """Return the time if only the links within a node limited it."""
-        kind = link_kind(link_gb_s)
-        return self.constants[kind].time_s(message, ranks_in_node, link_gb_s, USUAL_GB_S[kind])
+    def unseen_errors(self, link_gb_s: float, ranks_in_node: int) -> Errors | None:
+        """Return how far off a collective within a node may be, or None on a fabric that was measured."""
+        if fabric_key(link_gb_s) in self.fabric_factors:
+            return None
+        return self.errors[errors_key(link_kind(link_gb_s), ranks_in_node)]
 
     def times_s(self, kind: Any, size_bytes: Any, group: Group, link_gb_s: float) -> tuple[Any, Any]:
         """Return the times that the node's links and the network each take. A ring runs at the pace of the slower."""
         message = Message(kind == ALL_REDUCE, size_bytes, group.ranks)
-        node_s = self.node_s(message, group.ranks_in_node, link_gb_s) * (group.ranks_in_node > 1)
+        node_s = self.constants[link_kind(link_gb_s)].time_s(message, group.ranks_in_node, link_gb_s)
+        node_s *= self.fabric_factors.get(fabric_key(link_gb_s), 1.0) * (group.ranks_in_node > 1)
         network_s = message.steps * _NETWORK_HOP_S + message.sent_bytes / (1e9 * _NETWORK_SHARE * group.network_gb_s)
         return node_s, network_s * group.spans_nodes
 
@@ -82,7 +82,21 @@ class CollectiveLaw:
         constants = {kind: LinkConstants(**record["constants"][kind]) for kind in LINK_KINDS}
         if not all(0 < value < np.inf for each in constants.values() for value in asdict(each).values()):
             raise ValueError("a collective's constant is malformed")
-        return cls(constants, {kind: Errors(**record["unseen_device"][kind]) for kind in LINK_KINDS})
+        errors = {
+            key: Errors(**record["errors"][key])
+            for key in (errors_key(kind, n) for kind in LINK_KINDS for n in MEASURED_RANKS)
+        }
+        return cls(constants, {key: float(factor) for key, factor in dict(record["fabric_factors"]).items()}, errors)
+
+
+def fabric_key(link_gb_s: float) -> str:
+    """Name a generation of a fabric by its rate."""
+    return f"{link_gb_s:g} GB/s"
+
+
+def errors_key(kind: str, ranks_in_node: int) -> str:
+    """Name a kind of link, with the nearest count of GPUs that was measured and is no smaller."""
+    return f"{kind} among {next((ranks for ranks in MEASURED_RANKS if ranks >= ranks_in_node), MEASURED_RANKS[-1])}"
 
 
 def link_kind(link_gb_s: float) -> str:

@@ -106,15 +106,7 @@ def job_guesses(captured: CapturedStep, law: CollectiveLaw) -> Iterator[Guess]:
     """Yield the guesses about what lies beyond one pass's kernels."""
     settings, layout = captured.settings, captured.settings.layout
     if layout.devices > 1:
-        kind = link_kind(Links.for_job(captured.device, settings).link_gb_s)
-        errors = law.unseen_device[kind]
-        links = (Part.LINK, Part.LAYER_LINK)
-        reason = (
-            "" if kind == FABRIC else "collectives over PCIe are many times quicker in some machines than in others"
-        )
-        yield Guess(dict.fromkeys(links, errors.low), dict.fromkeys(links, errors.high), reason)
-        if kind == FABRIC and captured.device.capability is None:
-            yield Guess.either_way(dict.fromkeys(links, _OTHER_FABRIC), "only NVIDIA's collectives were measured")
+        yield from _link_guesses(captured, law)
     if layout.nodes > 1:
         if settings.network_gb_s:
             yield Guess.either_way({Part.NETWORK: _STATED_NETWORK})
@@ -128,9 +120,23 @@ def job_guesses(captured: CapturedStep, law: CollectiveLaw) -> Iterator[Guess]:
         yield Guess({}, {Part.PRODUCT: _EIGHT_BIT_WEIGHTS}, "no job over 8-bit weights was measured")
 
 
+def _link_guesses(captured: CapturedStep, law: CollectiveLaw) -> Iterator[Guess]:
+    links = Links.for_job(captured.device, captured.settings)
+    is_pcie = link_kind(links.link_gb_s) != FABRIC
+    reason = "collectives over PCIe are many times quicker in some machines than in others" if is_pcie else ""
+    for part, group in ((Part.LINK, links.replica_group), (Part.LAYER_LINK, links.tensor_group)):
+        if errors := law.unseen_errors(links.link_gb_s, group.ranks_in_node):
+            yield Guess({part: errors.low}, {part: errors.high}, reason)
+    if not is_pcie and captured.device.capability is None:
+        factors = dict.fromkeys((Part.LINK, Part.LAYER_LINK), _OTHER_FABRIC)
+        yield Guess.either_way(factors, "only NVIDIA's collectives were measured")
+
+
 def with_guesses(width: IntervalWidth, guesses: list[Guess], log_shifts: Floats) -> IntervalWidth:
     """Widen an interval. `log_shifts` has how far each guess's low end, and then its high end, moved the step."""
     below, above = np.abs(log_shifts).reshape(-1, 2).T
     notable = np.maximum(below, above) > _NOTABLE
     reasons = (guess.reason for guess, is_notable in zip(guesses, notable, strict=True) if is_notable and guess.reason)
-    return IntervalWidth(math.hypot(width.below, *below), math.hypot(width.above, *above), (*width.reasons, *reasons))
+    return IntervalWidth(
+        math.hypot(width.below, *below), math.hypot(width.above, *above), (*width.reasons, *dict.fromkeys(reasons))
+    )

@@ -18,6 +18,7 @@ from forerun.models.priors.training.transfers import (
 )
 from forerun.workloads.core.layout import Layout
 
+_ALIGNED = 8  # elements between a matrix's rows
 # Judgements of the host's time for a call that goes through Python, beyond that of an operator of PyTorch's own.
 _PYTHON_CALL_S = {"all_reduce": 40e-6, "_dequantise": 60e-6}
 
@@ -86,6 +87,11 @@ def _part(kernel: Kernel) -> Part:
         return Part.ATTENTION_BACKWARD if kernel.call.kind.endswith("backward") else Part.ATTENTION
     if kernel.call.kind in ("bmm", "baddbmm"):
         return Part.BATCHED_PRODUCT
+    if kernel.call.kind == "_scaled_mm":
+        return Part.FLOAT8_PRODUCT
     if kernel.work.matrices:
-        return Part.FLOAT8_PRODUCT if kernel.call.kind == "_scaled_mm" else Part.PRODUCT
+        factors = kernel.call.inputs[-2:] + kernel.call.outputs
+        return (
+            Part.UNALIGNED_PRODUCT if any(max(each.strides, default=0) % _ALIGNED for each in factors) else Part.PRODUCT
+        )
     return Part.OTHER

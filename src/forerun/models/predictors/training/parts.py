@@ -7,6 +7,7 @@ class Part(IntEnum):
     """Something whose times are all scaled alike."""
 
     PRODUCT = 0
+    UNALIGNED_PRODUCT = auto()  # a size is no multiple of 8, as GPT-2's vocabulary is, which tensor cores take badly
     FLOAT8_PRODUCT = auto()
     BATCHED_PRODUCT = auto()  # as in attention that is not fused
     ATTENTION = auto()

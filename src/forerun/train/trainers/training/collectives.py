@@ -1,6 +1,7 @@
 """Fits the law of collectives to NCCL's timings."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.costs import LATENCY
 from forerun.models.predictors.training.collective_law import (
+    FABRIC,
     LINK_KINDS,
-    USUAL_GB_S,
+    MEASURED_RANKS,
     CollectiveLaw,
     LinkConstants,
     Message,
+    errors_key,
+    fabric_key,
     link_kind,
 )
 from forerun.models.priors.kernels.roofline import PCIE_GB_S
@@ -26,8 +30,7 @@ from forerun.train.data.left_out_errors import summarise_errors
 
 _LONG_BYTES = 2**23  # a job's time is in messages at least so long, which therefore count most
 _SHORT_WEIGHT = 0.3
-_PULL = 1.0  # of each constant's log to where it starts
-_NOISE = 0.1  # in natural logs; a larger error counts less than its square
+_PULL = 0.3  # of each constant's log to where it starts
 
 
 class Timed(NamedTuple):
@@ -53,43 +56,47 @@ def read_collective(row: Measurement, captured: CapturedStep) -> Timed:
 
 
 def fit_law(timed: Sequence[Timed]) -> CollectiveLaw:
-    """Return the law, with its errors on each GPU when that is left out."""
+    """Return the law, with its errors on machines that it has not seen."""
     constants, errors = {}, {}
+    fabric_factors: dict[str, float] = {}
     for kind in LINK_KINDS:
         rows = [each for each in timed if link_kind(each.link_gb_s) == kind]
-        # GPUs with one link speed are one machine's design, so they leave together.
-        links = sorted({each.link_gb_s for each in rows})
-        if len(links) < 2:
-            raise ForerunError(f"Collectives over {kind} need rows of two kinds of GPU. Add some, or leave all out.")
-        constants[kind] = _fitted(rows, kind)
-        ratios: list[float] = []
+        links = sorted({each.link_gb_s for each in rows})  # GPUs with one link are one design of machine
+        if len(links) < 2 or not {each.ranks for each in _long(rows)} >= set(MEASURED_RANKS):
+            raise ForerunError(f"Collectives over {kind} need rows of two kinds of GPU, among 2, 4 and 8. Add some.")
+        constants[kind] = _fitted(rows)
+        ratios = defaultdict(list)
         for link_gb_s in links:
-            others = _fitted([each for each in rows if each.link_gb_s != link_gb_s], kind)
-            long = [each for each in rows if each.link_gb_s == link_gb_s and each.bytes >= _LONG_BYTES]
-            ratios += np.exp(_log_errors(others, _columns(long), kind)).tolist()
-        errors[kind] = summarise_errors(ratios)
-    return CollectiveLaw(constants, errors)
+            own = _long(each for each in rows if each.link_gb_s == link_gb_s)
+            if kind == FABRIC:
+                fabric_factors[fabric_key(link_gb_s)] = round(
+                    float(np.exp(np.median(_log_errors(constants[kind], own)))), 4
+                )
+            # One machine of two lies twice as far from the other as from the law, so then neither is left out.
+            others = (
+                _fitted([each for each in rows if each.link_gb_s != link_gb_s]) if len(links) > 2 else constants[kind]
+            )
+            for each, log_error in zip(own, _log_errors(others, own), strict=True):
+                ratios[errors_key(kind, each.ranks)].append(np.exp(log_error))
+        errors |= {key: summarise_errors(found) for key, found in ratios.items()}
+    return CollectiveLaw(constants, fabric_factors, errors)
 
 
-def _columns(rows: Sequence[Timed]) -> Floats:
-    return np.array([each[1:] for each in rows], float).T
+def _long(rows: Iterable[Timed]) -> list[Timed]:
+    return [each for each in rows if each.bytes >= _LONG_BYTES]
 
 
-def _log_errors(constants: LinkConstants, columns: Floats, kind: str) -> Floats:
-    link_gb_s, is_all_reduce, size_bytes, ranks, time_s = columns
-    predicted_s = constants.time_s(Message(is_all_reduce, size_bytes, ranks), ranks, link_gb_s, USUAL_GB_S[kind])
-    errors: Floats = np.log(time_s / predicted_s)
+def _log_errors(constants: LinkConstants, rows: Sequence[Timed]) -> Floats:
+    link_gb_s, is_all_reduce, size_bytes, ranks, time_s = np.array([each[1:] for each in rows], float).T
+    errors: Floats = np.log(time_s / constants.time_s(Message(is_all_reduce, size_bytes, ranks), ranks, link_gb_s))
     return errors
 
 
-def _fitted(rows: Sequence[Timed], kind: str) -> LinkConstants:
-    columns = _columns(rows)
-    weights = np.where(columns[2] >= _LONG_BYTES, 1.0, _SHORT_WEIGHT)
+def _fitted(rows: Sequence[Timed]) -> LinkConstants:
+    weights = np.array([1.0 if each.bytes >= _LONG_BYTES else _SHORT_WEIGHT for each in rows])
     start = np.log(astuple(LinkConstants()))
 
     def residuals(logs: Floats) -> Floats:
-        errors = _log_errors(LinkConstants(*np.exp(logs)), columns, kind)
-        return np.concatenate([weights * errors, _PULL * _NOISE * (logs - start)])
+        return np.concatenate([weights * _log_errors(LinkConstants(*np.exp(logs)), rows), _PULL * (logs - start)])
 
-    found = least_squares(residuals, start, loss="soft_l1", f_scale=_NOISE).x
-    return LinkConstants(*(float(f"{value:.4g}") for value in np.exp(found)))
+    return LinkConstants(*(float(f"{value:.4g}") for value in np.exp(least_squares(residuals, start).x)))
