@@ -232,6 +232,13 @@ def test_a_calibration_that_cannot_work_says_why(forerun_cli, tmp_path, rows, fl
     assert not (tmp_path / "out").exists()
 
 
+def test_a_training_jobs_step_calibrates_nothing(forerun_cli, tmp_path):
+    rows = [["model", "mode", "accumulate", "latency_ms"], ["chain:mlp(widths=8x8)", "train", 4, 1]]
+    table = write_table(tmp_path, rows)
+    error = forerun_cli("calibrate", "--device", "l4", "--table", table, "--out", tmp_path / "out").error
+    assert "only a plain step on one device can calibrate it, and it has --accumulate" in error
+
+
 def test_a_damaged_calibration_is_refused(calibrated, tmp_path):
     calibrated("l4")
     card = json.loads((tmp_path / "out/card.json").read_text())

@@ -87,8 +87,8 @@ class Calibrator:
             try:
                 if not row.is_usable or "latency_ms" not in costs_taught(row):
                     raise ForerunError("it has no latency, or is marked as failed.")
-                if row.settings.sharding:
-                    raise ForerunError("only a step on one device can calibrate it.")
+                if flags := row.settings.beyond_plain_step():
+                    raise ForerunError(f"only a plain step on one device can calibrate it, and it has {flags[0]}.")
                 if row.model_version and row.model_version != model_version(self._resolve_source(row.model)):
                     raise ForerunError("the model's files have changed since it was measured.")
                 steps = timed_steps(row, self._capture(row.model, row.settings, is_marked_strict(row)))

@@ -18,6 +18,7 @@ from forerun.errors import ForerunError, join_or
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.costs import LATENCY
 from forerun.models.core.feature_schema import KERNELS, feature_schema
+from forerun.models.learned.families import family_named
 from forerun.models.predictors.generation import DECODE_STEP, PREFILL, captured_decode, captured_prefill
 from forerun.train.data.splits import kernel_bucket
 from forerun.train.recipe import Recipe
@@ -62,6 +63,8 @@ def load_recipe_rows(recipe: Recipe) -> Rows:
 
     datasets = map(Dataset.find, recipe.datasets)
     found = {dataset: sorted(usable_rows(dataset), key=lambda row: row.sample_id) for dataset in datasets}
+    if LATENCY in recipe.costs and not family_named(recipe.family, bool(recipe.target)).trainer_ref:
+        found = _plain_steps(found, recipe)
     if missing := [c for c in recipe.costs if not any(c in costs_taught(row) for row in each_row(found))]:
         among = " among the recipe's devices and runs" if recipe.devices or recipe.runs else ""
         raise ForerunError(
@@ -71,6 +74,18 @@ def load_recipe_rows(recipe: Recipe) -> Rows:
     if recipe.split == "random":
         return {dataset: [replace(row, group=row.sample_id) for row in rows] for dataset, rows in found.items()}
     return found
+
+
+def _plain_steps(rows: dict[Dataset, list[Measurement]], recipe: Recipe) -> dict[Dataset, list[Measurement]]:
+    """An additive family learns one pass of kernels, and a training job's step is more than that."""
+    plain = {dataset: [row for row in found if not row.settings.beyond_plain_step()] for dataset, found in rows.items()}
+    if any(rows.values()) and not any(plain.values()):
+        flags = next(each_row(rows)).settings.beyond_plain_step()
+        raise ForerunError(
+            f"The {recipe.family} family learns one pass on one GPU, and every row of {', '.join(recipe.datasets)} "
+            f"is of a training job, with settings like {flags[0]}. Add a dataset of plain steps, or change the family."
+        )
+    return plain
 
 
 def _sampled(dataset: Dataset, recipe: Recipe) -> Iterator[Measurement]:
