@@ -91,6 +91,7 @@ def test_a_real_models_name_carries_down_the_rows(tmp_path):
 def test_runs_with_pytorchs_own_kernels_are_fine_tuning_rows(forerun_cli, tmp_path):
     model = "bigcode/gpt_bigcode-santacoder"
     rows = [
+        ["none", 1, model, "many", "bfloat16", "", "", "", 900, 1, 5.5],  # the next lines still get their config
         ["none", 1, model, 1, "bfloat16", "LoRA", 16, "c_attn c_proj", 900.0, 123456, 5.5],
         ["none", 1, model, 2, "bfloat16", "", "", "", 81000, "", ""],
         ["none", 1, "someone/unlisted", 3, "bfloat16", "", "", "", 900, 1, 5.5],
@@ -98,10 +99,10 @@ def test_runs_with_pytorchs_own_kernels_are_fine_tuning_rows(forerun_cli, tmp_pa
         ["foak-fast-kernels", 1, model, 5, "bfloat16", "", "", "", 900, 1, 5.5],
     ]
     write_csv(tmp_path / "scripts/benchmarks/refs/a100_80gb.csv", [FMS_COLUMNS.split(","), *rows])
-    lora, failed, unlisted, sharded = imported(forerun_cli, "fms-acceleration", tmp_path)
+    faulty, lora, failed, unlisted, sharded = imported(forerun_cli, "fms-acceleration", tmp_path)
     assert (lora.settings.seq, lora.settings.lora_targets, lora.settings.checkpointing) == (2048, "c_attn,c_proj", True)
     assert lora.costs == {"allocated_bytes": 123456, "memory_bytes": 900 * MIB} and lora.is_usable
-    assert (failed.status, unlisted.rebuild) == ("out_of_memory", "unknown_model")
+    assert (failed.status, unlisted.rebuild, faulty.rebuild) == ("out_of_memory", "unknown_model", "unreadable")
     assert sharded.is_usable and (sharded.settings.devices, sharded.settings.sharding) == (2, "fsdp")
 
 

@@ -158,13 +158,14 @@ def _mend_graphs(
 def _rebuild(folder: Path, lines: list[Line]) -> list[Measurement]:
     """Capture every configuration of one model, which is built only once."""
     model = lines[0].row.model
-    config = lines[0].config
+    described = next((line for line in lines if line.config), lines[0])  # an unreadable line has no config
+    config = described.config
     dataset = Dataset(folder)
     is_set_aside = all(line.row.rebuild is not Rebuild.EXACT for line in lines)
     if is_set_aside and front_end_for(model).library != "timm":  # timm's rows still get their family and graph
         return [line.row for line in lines]
     try:
-        source = lines[0].built_by(model, dict(config)) if config else resolve_source(model)
+        source = described.built_by(model, dict(config)) if config else resolve_source(model)
         source.require_known()
         version = model_version(source)
     except ForerunError as error:

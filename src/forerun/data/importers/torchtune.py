@@ -18,7 +18,7 @@ _SETTINGS = Settings(mode="train", batch=2, precision="bf16", optimizer=FUSED_AD
 _METHOD = "the peak memory and the tokens a second in torchtune's README"
 _TEMPLATE = Measurement("finetune-tables", "torchtune", "", "a100-sxm-80gb", _SETTINGS, _METHOD)
 _DEVICES = {"4090": "rtx4090", "a6000": "rtx-a6000", "a100": "a100-sxm-80gb"}
-_UNIT_BYTES = {"GiB": 2**30, "GB": 10**9}
+_UNIT_BYTES = {"gib": 2**30, "gb": 10**9}
 _LORA_TARGETS = "q_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 _LORA_RANKS = {"Llama 3.1 8B": 8, "Llama 3.1 70B": 16, "Llama 3.1 405B": 16, "Llama 3.2 3B": 64}
 _RECIPE_TOKENS = 2048
@@ -74,12 +74,13 @@ def read_techniques(file: Path) -> Iterator[Line]:
 
 
 def _read_recipe(table: Table, line: Row, row: Measurement) -> Line:
-    model, method, unit = (str(line.cells[column]) for column in ("model", "method", "memory_unit"))
+    model = str(line.cells["model"])
+    method, unit = (str(line.cells[column]).lower() for column in ("method", "memory_unit"))
     count, _, card = str(line.cells["gpus"]).lower().partition("x ")
-    if card not in _DEVICES or unit not in _UNIT_BYTES or method not in ("Full finetune", "LoRA", "QLoRA"):
+    if card not in _DEVICES or unit not in _UNIT_BYTES or method not in ("full finetune", "lora", "qlora"):
         raise ForerunError(f"{method} on {line.cells['gpus']}, in {unit}, is not known")
     devices = table.whole_number(count)
-    has_adapters = method != "Full finetune"
+    has_adapters = method != "full finetune"
     if has_adapters and model not in _LORA_RANKS:
         raise ForerunError(f"the rank of {model}'s adapters is not known")
     row = with_settings(
@@ -91,7 +92,7 @@ def _read_recipe(table: Table, line: Row, row: Measurement) -> Line:
         offload=OFFLOADED_WEIGHTS if table.flag(line.cells["cpu_offload"]) else None,
         lora_rank=_LORA_RANKS[model] if has_adapters else None,
         lora_targets=_LORA_TARGETS if has_adapters else None,
-        weight_bits=4 if method == "QLoRA" else None,
+        weight_bits=4 if method == "qlora" else None,
     )
     row = _with_costs(table, line, row, quantity_in(table, line, "peak_memory_per_gpu") * _UNIT_BYTES[unit])
     if devices == 1 and not has_adapters:
@@ -108,7 +109,7 @@ def _read_technique(table: Table, line: Row, row: Measurement) -> Line:
     settings, memory_note = _TECHNIQUES[name]
     row = replace(row, run=f"{row.run}/{name.replace(' ', '-')}", note=memory_note)
     row = with_settings(row, seq=_TECHNIQUE_TOKENS, **settings)
-    row = _with_costs(table, line, row, quantity_in(table, line, "peak_memory_active_gib") * _UNIT_BYTES["GiB"])
+    row = _with_costs(table, line, row, quantity_in(table, line, "peak_memory_active_gib") * _UNIT_BYTES["gib"])
     if name == _UNPACKED:
         memory = {"allocated_bytes": row.costs["allocated_bytes"]}  # a step's tokens, and so its time, are not known
         return _not_described(replace(row, costs=memory), "its sequences are not packed, and vary in length")
