@@ -60,9 +60,8 @@ class MlpOptions(Descent):
 class JobOptions:
     """The options of the `training` family."""
 
-    steps: Annotated[int, Range(1, 100)] = 4  # of Gauss-Newton
-    pull: Annotated[float, Range(1e-6, 1e6)] = 1.0  # of each term's weight to 0
-    pull_of_narrow_terms: Annotated[float, Range(1e-6, 1e6)] = 3.0  # those of one chip or one runtime
+    steps: Annotated[int, Range(1, 100)] = 8  # of Gauss-Newton
+    pull: Annotated[float, Range(1e-6, 1e6)] = 0.06  # of each weight to 0, over the square of its spread
     noise: Annotated[float, Range(1e-3, 1)] = 0.03  # in natural logs; a larger error counts less than its square
 
 

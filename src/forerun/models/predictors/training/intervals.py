@@ -15,7 +15,8 @@ from forerun.models.core.card import Card, Regime
 from forerun.models.core.interface import Cost
 from forerun.models.core.intervals import LOW_SIDE_SHARE, IntervalWidth, Widening
 from forerun.models.predictors.training.collective_law import FABRIC, CollectiveLaw, link_kind
-from forerun.models.predictors.training.parts import Part
+from forerun.models.predictors.training.parts import ATTENTION_PARTS, Part
+from forerun.models.predictors.training.terms import likeness_to_megatron_rows
 from forerun.models.priors.training.links import Links
 from forerun.models.priors.training.streams import Floats
 
@@ -65,6 +66,10 @@ def measured_width(card: Card, captured: CapturedStep, kernel_s: Floats) -> Inte
     if nearest.runtime != runtime or nearest not in on_chip:
         reason = f"few or no jobs were measured under --runtime {runtime} on this chip"
         widenings.append(Widening(math.log(_OTHER_RUNTIME_ON_CARD), reason))
+    elif captured.settings.runs_under.keeps_master_weights:
+        reason = f"only small models with checkpointing were measured under --runtime {runtime}"
+        unlike = 1 - likeness_to_megatron_rows(captured)
+        widenings.append(Widening.for_share(math.log(_OTHER_RUNTIME_ON_CARD), unlike, reason))
     return IntervalWidth.from_errors(nearest.errors).widened(*widenings, low_side_share=LOW_SIDE_SHARE)
 
 
@@ -90,15 +95,15 @@ def pass_width(latency: Cost) -> IntervalWidth:
     return IntervalWidth(math.log(latency.value / latency.low), math.log(latency.high / latency.value))
 
 
-def kernel_guesses(captured: CapturedStep, host_ends: tuple[float, float]) -> Iterator[Guess]:
+def kernel_guesses(captured: CapturedStep, host_ends: tuple[float, float], is_measured: bool) -> Iterator[Guess]:
     """Yield what one pass's own interval allows for, and the errors on measured jobs do not."""
     reason = "the GPU waits for the host, whose processor is not known"
-    if captured.settings.layout.devices > 1:
+    if is_measured and captured.settings.layout.devices > 1:
         yield Guess.either_way({Part.HOST: _SERVER_HOST})
     else:
         yield Guess({Part.HOST: host_ends[0]}, {Part.HOST: host_ends[1]}, reason)
     if any("cudnn_attention" in kind for kind in captured.operators.kinds):
-        quicker = dict.fromkeys((Part.ATTENTION, Part.ATTENTION_BACKWARD), 1 / _CUDNN_ATTENTION)
+        quicker = dict.fromkeys(ATTENTION_PARTS, 1 / _CUDNN_ATTENTION)
         yield Guess(quicker, {}, "attention is timed as FlashAttention 2, and cuDNN's kernel may be much quicker")
 
 

@@ -18,9 +18,10 @@ from forerun.models.priors.training.transfers import (
 )
 from forerun.workloads.core.layout import Layout
 
+_STALLED_SHARE = 0.25  # of the host's time, before training corrects it
 _ALIGNED = 8  # elements between a matrix's rows
 # Judgements of the host's time for a call that goes through Python, beyond that of an operator of PyTorch's own.
-_PYTHON_CALL_S = {"all_reduce": 40e-6, "_dequantise": 60e-6}
+_PYTHON_CALL_S = {"all_reduce": 5e-6, "_dequantise": 60e-6}
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ class JobPrior:
 
     def run(self, factors: Floats) -> JobRun:
         """Run the step. `factors` has a row for each `Part`, and a column for each scenario."""
-        launches = Launches(
-            np.outer(self.host_s, factors[Part.HOST]), self.device_s[:, None] * factors[self.part_of], self.waits
-        )
+        host_s = np.outer(self.host_s, factors[Part.HOST])
+        device_s = self.device_s[:, None] * factors[self.part_of] + host_s * (_STALLED_SHARE * factors[Part.STALL])
+        launches = Launches(host_s, device_s, self.waits)
         stages, spans = zip(*(self._run_stage(plan, launches, factors) for plan in self.plans), strict=True)
         return JobRun(run_pipeline(stages, self.layout.passes), list(stages), list(spans))
 
@@ -89,9 +90,8 @@ def _part(kernel: Kernel) -> Part:
         return Part.BATCHED_PRODUCT
     if kernel.call.kind == "_scaled_mm":
         return Part.FLOAT8_PRODUCT
-    if kernel.work.matrices:
-        factors = kernel.call.inputs[-2:] + kernel.call.outputs
-        return (
-            Part.UNALIGNED_PRODUCT if any(max(each.strides, default=0) % _ALIGNED for each in factors) else Part.PRODUCT
-        )
-    return Part.OTHER
+    if kernel.call.kind in ("mm", "addmm"):
+        matrices = kernel.call.inputs[-2:] + kernel.call.outputs
+        if any(max(matrix.strides) % _ALIGNED for matrix in matrices):
+            return Part.UNALIGNED_PRODUCT
+    return Part.PRODUCT if kernel.work.matrices else Part.OTHER

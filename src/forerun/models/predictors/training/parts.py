@@ -15,10 +15,10 @@ class Part(IntEnum):
     OTHER = auto()  # kernels that are neither products nor attention
     OPTIMIZER = auto()
     HOST = auto()  # issuing kernels
+    STALL = auto()  # the part of that which the GPU waits for, however busy it is
     HOST_OPTIMIZER = auto()
     LINK = auto()  # within a node, between replicas or stages
     LAYER_LINK = auto()  # within a node, between a layer's shares
-    SKEW = auto()  # waiting for the last of those shares
     NETWORK = auto()
     HOST_LINK = auto()  # PCIe, for offloading
     OVERLAP = auto()  # what transfers take from the kernels beside them

@@ -24,10 +24,8 @@ from forerun.models.priors.training.transfers import (
 )
 from forerun.workloads.core.settings import ADAMW_8BIT
 
-MEASURED_SHARES = 8  # of a layer, at most
 # Judgements. Training corrects those that its rows depend on.
 _HOOK_S = 100e-6  # the host's time to set up a transfer
-_SKEW_S = 15e-6  # for each further share of a layer, by which the last one is late for an all-reduce
 _STOLEN_SHARE = 0.1  # of a collective's time, by which the kernels beside it are slower
 _COPY_BANDWIDTH_SHARE = 0.85
 _HOST_LINK_SHARE = 0.75
@@ -43,13 +41,11 @@ class Transfers(NamedTuple):
     local_part: NDArray[np.intp]
     network_s: Floats
     copy_s: Floats
-    skew_s: Floats
 
     def times_s(self, factors: Floats) -> Floats:
         """Return the times by transfer and scenario."""
         local_s: Floats = self.local_s[:, None] * factors[self.local_part]
-        moving_s = local_s.clip(min=np.outer(self.network_s, factors[Part.NETWORK]))
-        return moving_s + np.outer(self.skew_s, factors[Part.SKEW])
+        return local_s.clip(min=np.outer(self.network_s, factors[Part.NETWORK]))
 
     def timed(self, factors: Floats) -> list[TimedTransfer]:
         if not self.issued:
@@ -157,7 +153,6 @@ class Planner:
             local_part=np.where(is_collective, Part.LINK, Part.HOST_LINK),
             network_s=network_s * is_collective,
             copy_s=np.array([each.copied_bytes for each in transfers], float) / self._copy_bytes_per_s,
-            skew_s=np.zeros(len(sizes)),
         )
 
     def _within_layers(self, launches: slice) -> Transfers:
@@ -167,15 +162,14 @@ class Planner:
         sizes = np.array([schedule.kernels[each].call.inputs[0].bytes for each in schedule.kernel_of[places]], float)
         node_s, network_s = self._law.times_s(ALL_REDUCE, sizes, self._links.tensor_group, self._links.link_gb_s)
         after = (places + 1 - launches.start).tolist()
-        skew_s = np.full(len(after), _SKEW_S * (min(self._layout.tensor_parallel, MEASURED_SHARES) - 1))
         parts = np.full(len(after), Part.LAYER_LINK)
-        return Transfers(after, after, node_s, parts, network_s, np.zeros(len(after)), skew_s)
+        return Transfers(after, after, node_s, parts, network_s, np.zeros(len(after)))
 
     def _between_stages(self, earlier: int, later: int, size_bytes: float) -> Transfers:
         """Sending a message is as an all-gather of twice its size between two GPUs."""
         pair = self._links.stage_pair(earlier, later)
         node_s, network_s = self._law.times_s(ALL_GATHER, np.array([2.0 * size_bytes]), pair, self._links.link_gb_s)
-        return Transfers([0], [0], node_s, np.array([Part.LINK]), network_s, np.zeros(1), np.zeros(1))
+        return Transfers([0], [0], node_s, np.array([Part.LINK]), network_s, np.zeros(1))
 
 
 def _joined(first: Transfers, second: Transfers) -> Transfers:

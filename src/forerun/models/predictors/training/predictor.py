@@ -21,7 +21,7 @@ from forerun.models.predictors.training.collective_law import CollectiveLaw
 from forerun.models.predictors.training.energy import job_energy
 from forerun.models.predictors.training.job_prior import JobPrior
 from forerun.models.predictors.training.parts import TRANSFER_PARTS, Part
-from forerun.models.predictors.training.terms import is_like_the_rows, list_terms, part_factors
+from forerun.models.predictors.training.terms import as_corrected, is_like_the_rows, list_terms, part_factors
 from forerun.models.priors.training.pipeline import OPTIMIZER, JobRun
 from forerun.models.priors.training.streams import COMMUNICATION
 from forerun.workloads.core.layout import Layout
@@ -61,15 +61,15 @@ class TrainingPredictor:
         """Return the costs of one optimiser step on all of the job's GPUs."""
         if captured.settings.mode != "train":
             raise ForerunError(f"{self.card.name} predicts training steps. Add --mode train, or choose another.")
-        one_pass = self.kernels.estimate(captured)
+        corrects = self._corrects(captured)
+        one_pass = self.kernels.estimate(as_corrected(captured) if corrects else captured)
         assert one_pass.timing is not None
         prior = JobPrior.from_pass(captured, one_pass.timing, self.law)
-        corrects = self._corrects(captured)
         measured = intervals.measured_width(self.card, captured, one_pass.timing.kernel_s) if corrects else None
         guesses = list(intervals.job_guesses(captured, self.law))
         if measured:
             host_ends = host_factors(self.kernels.card, captured.device, bool(captured.settings.host_cpu))
-            guesses += intervals.kernel_guesses(captured, host_ends)
+            guesses += intervals.kernel_guesses(captured, host_ends, is_measured=not measured.reasons)
 
         ends = [scenario for guess in guesses for scenario in guess.scenarios()]
         likeliest = part_factors(list(list_terms(captured, corrects)), self.weights)

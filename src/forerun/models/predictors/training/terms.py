@@ -2,26 +2,33 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.predictors.training.parts import ATTENTION_PARTS, KERNEL_PARTS, Part
-from forerun.models.predictors.training.planning import MEASURED_SHARES
 from forerun.models.priors.training.streams import Floats
-from forerun.workloads.core.stacks import stack_version
+from forerun.workloads.core.stacks import CURRENT_TORCH, stack_version
 
 _HALF_PRECISIONS = ("fp16", "bf16", "amp-fp16", "amp-bf16")
 _FIRST_WITH_FLASH_ATTENTION_2 = (2, 2)  # of torch
+_MEASURED_SHARES = 8  # of a layer, at most
+_SMALL_PARAMETERS, _FADING_DOUBLINGS = 1.4e9, 2
+# How large a weight is expected to be. The kernels' predictor knows products well, and hosts hardly at all.
+_SLIGHT, _MODEST, _LARGE = 0.04, 0.15, 0.7
+_SPREADS = dict.fromkeys(KERNEL_PARTS, _SLIGHT) | dict.fromkeys(ATTENTION_PARTS, _MODEST)
+_SPREADS |= {Part.UNALIGNED_PRODUCT: _LARGE, Part.FLOAT8_PRODUCT: _MODEST}
 
 
 class Term(NamedTuple):
-    """A weight, and how often it counts on each of these parts."""
+    """A weight, and the parts that it acts on."""
 
     name: str
     parts: tuple[Part, ...]
-    amount: float = 1.0
+    spread: float  # of the weight, before any row is seen
+    amount: float = 1.0  # how often it counts
 
 
 def is_like_the_rows(captured: CapturedStep) -> bool:
@@ -30,28 +37,54 @@ def is_like_the_rows(captured: CapturedStep) -> bool:
     return bool(step.tokens) and step.precision in _HALF_PRECISIONS and captured.device.platform.has_cuda_libraries
 
 
+def as_corrected(captured: CapturedStep) -> CapturedStep:
+    """Return the step whose kernels the weights correct. What vision rows taught of older stacks has no part in it."""
+    if captured.stack == CURRENT_TORCH:
+        return captured
+    return captured.moved(captured.device, replace(captured.settings, stack=CURRENT_TORCH))
+
+
 def list_terms(captured: CapturedStep, corrects_kernels: bool) -> Iterator[Term]:
     """Yield the terms that apply to a step."""
     layout = captured.settings.layout
-    yield from map(_of_part, (Part.LAYER_LINK, Part.SKEW, Part.NETWORK, Part.OVERLAP))
+    yield from (_of_part(part, _MODEST) for part in (Part.LAYER_LINK, Part.NETWORK))
+    yield _of_part(Part.OVERLAP, _LARGE)
     # Every collective waits for the slowest GPU, and more nodes hold a slower one.
-    yield Term("each doubling of the nodes", KERNEL_PARTS, math.log2(layout.nodes))
-    yield Term("each further share of a layer", (Part.HOST,), min(layout.tensor_parallel, MEASURED_SHARES) - 1)
-    if not corrects_kernels:
-        return
+    yield Term("each doubling of the nodes", KERNEL_PARTS, _SLIGHT, math.log2(layout.nodes))
+    yield Term(
+        "each further share of a layer", (Part.HOST,), _SLIGHT, min(layout.tensor_parallel, _MEASURED_SHARES) - 1
+    )
+    if corrects_kernels:
+        yield from _kernel_terms(captured)
+
+
+def _kernel_terms(captured: CapturedStep) -> Iterator[Term]:
+    runtime = captured.settings.runs_under
     on_chip = f" on capability {captured.device.compute_capability}"
-    yield from map(_of_part, KERNEL_PARTS)
-    yield from (_of_part(part, on_chip) for part in KERNEL_PARTS)
-    yield Term(f"kernels on {captured.device.name}", KERNEL_PARTS)
-    # Every runtime leaves products and attention to the same libraries.
-    under_runtime = f" under {captured.settings.runtime}"
-    yield from (_of_part(part, under_runtime) for part in (Part.BATCHED_PRODUCT, Part.OTHER, Part.OPTIMIZER, Part.HOST))
+    yield from (_of_part(part, spread) for part, spread in _SPREADS.items())
+    yield Term(f"kernels{on_chip}", KERNEL_PARTS, _MODEST)
+    yield Term(f"kernels on {captured.device.name}", KERNEL_PARTS, _SLIGHT)
+    yield Term(f"attention{on_chip}", ATTENTION_PARTS, _MODEST)
     if stack_version(captured.stack) < _FIRST_WITH_FLASH_ATTENTION_2:
-        yield Term("attention before FlashAttention 2", ATTENTION_PARTS)
+        yield Term("attention before FlashAttention 2", ATTENTION_PARTS, _LARGE)
+    yield _of_part(Part.OTHER, _SLIGHT, f" under {runtime.name}")
+    yield _of_part(Part.HOST, _LARGE if runtime.keeps_master_weights else _MODEST, f" under {runtime.name}")
+    if runtime.keeps_master_weights:
+        yield _of_part(Part.STALL, _LARGE)
+        # The only rows of this runtime are quicker than full recomputation could be at the chip's peak. So what they
+        # teach of its kernels is kept to steps like theirs.
+        name = f"small checkpointed models under {runtime.name}{on_chip}"
+        yield Term(name, KERNEL_PARTS, _LARGE, likeness_to_megatron_rows(captured))
 
 
-def _of_part(part: Part, where: str = "") -> Term:
-    return Term(part.name.lower() + where, (part,))
+def likeness_to_megatron_rows(captured: CapturedStep) -> float:
+    """Return 1 for a small model with checkpointing, and down to 0 for a model that is larger or has none."""
+    doublings = math.log2(max(1.0, captured.graph.step.parameters / _SMALL_PARAMETERS))
+    return captured.settings.checkpointing * max(0.0, 1 - doublings / _FADING_DOUBLINGS)
+
+
+def _of_part(part: Part, spread: float, where: str = "") -> Term:
+    return Term(part.name.lower() + where, (part,), spread)
 
 
 def term_matrix(terms: list[Term]) -> Floats:
@@ -61,5 +94,7 @@ def term_matrix(terms: list[Term]) -> Floats:
 
 def part_factors(terms: list[Term], weights: Mapping[str, float]) -> Floats:
     """Return the factor on each `Part`. A term that no row had counts for nothing."""
-    factors: Floats = np.exp(term_matrix(terms) @ [weights.get(term.name, 0.0) for term in terms])
+    matrix = term_matrix(terms)
+    factors: Floats = np.exp(matrix @ [weights.get(term.name, 0.0) for term in terms])
+    factors[Part.STALL] *= matrix[Part.STALL].any()  # a step has none unless a term says so
     return factors

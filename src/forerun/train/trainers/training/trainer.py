@@ -19,7 +19,7 @@ from forerun.models.predictors.training.collective_law import CollectiveLaw
 from forerun.models.predictors.training.job_prior import JobPrior
 from forerun.models.predictors.training.mfu_baseline import MfuPredictor, peak_ms
 from forerun.models.predictors.training.predictor import TrainingPredictor
-from forerun.models.predictors.training.terms import Term, is_like_the_rows, list_terms
+from forerun.models.predictors.training.terms import Term, as_corrected, is_like_the_rows, list_terms
 from forerun.models.storage import load_predictor
 from forerun.train.data.left_out_errors import summarise_errors
 from forerun.train.data.rows import Rows, filter_rows, map_captured
@@ -86,12 +86,14 @@ def _kernel_predictor() -> AdditivePredictor:
 
 
 def _summary(law: CollectiveLaw, captured: CapturedStep) -> tuple[JobPrior, list[Term], set[str]]:
+    corrects = is_like_the_rows(captured)
+    terms = list(list_terms(captured, corrects))
+    captured = as_corrected(captured) if corrects else captured
     # Many layouts run the same kernels, which are costed once.
     key = _summary, captured.regime, captured.settings.host_cpu, captured.settings.clock_mhz
     memo = captured.operators.graph.stream_memo
     timing = memo[key] = memo.get(key) or _kernel_predictor().estimate(captured).timing
     assert timing is not None
-    terms = list(list_terms(captured, is_like_the_rows(captured)))
     return JobPrior.from_pass(captured, timing, law), terms, {each.work.op_class for each in captured.launches.kernels}
 
 

@@ -16,6 +16,7 @@ from forerun.train.options import JobOptions
 _NUDGE = 0.05  # in natural logs. It is large, to smooth the turn from waiting on the host to waiting on the GPU.
 _SCENARIOS = np.exp(_NUDGE * np.column_stack([np.zeros(len(Part)), np.eye(len(Part))]))
 _REWEIGHTINGS = 20
+_STRIDE = 0.5  # of the way to the linear problem's answer. A whole one overshoots where the host takes over.
 
 
 class Job(NamedTuple):
@@ -35,13 +36,14 @@ class Linearised(NamedTuple):
     """The jobs' log errors as a linear function of the weights, near some that fit them."""
 
     names: list[str]
+    spreads: Floats
     slopes: Floats  # by job and term
     targets: Floats  # what the slopes times the weights should come to
     importance: Floats
 
     def solved(self, is_kept: Floats, options: JobOptions) -> dict[str, float]:
         """Return the weights that fit the jobs that are kept, with the least absolute error, under a pull to 0."""
-        pulls = np.array([options.pull_of_narrow_terms if _is_narrow(name) else options.pull for name in self.names])
+        pulls = options.pull / self.spreads**2
         weights = np.zeros(len(self.names))
         for _ in range(_REWEIGHTINGS):
             emphasis = is_kept * self.importance / np.hypot(self.targets - self.slopes @ weights, options.noise)
@@ -52,15 +54,19 @@ class Linearised(NamedTuple):
 
 def linearised_at_best(jobs: Sequence[Job], options: JobOptions, progress: Progress) -> Linearised:
     """Return the problem near the weights that fit all the jobs. Fits that leave some out start from it."""
-    names = sorted({term.name for job in jobs for term in job.terms})
+    spreads = {term.name: term.spread for job in jobs for term in job.terms}
+    names = sorted(spreads)
     # A source's rows share their software and their machine, so many of them say little more than a few.
     rows_of = Counter(job.source for job in jobs)
     importance = np.array([rows_of[job.source] ** -0.5 for job in jobs])
     weights: dict[str, float] = {}
     for done in range(1, options.steps + 1):
         slopes, targets = zip(*(_linearised(job, names, weights) for job in jobs), strict=True)
-        problem = Linearised(names, np.array(slopes), np.array(targets), importance)
-        weights = problem.solved(np.ones(len(jobs)), options)
+        problem = Linearised(
+            names, np.array([spreads[name] for name in names]), np.array(slopes), np.array(targets), importance
+        )
+        best = problem.solved(np.ones(len(jobs)), options)
+        weights = {name: _STRIDE * best[name] + (1 - _STRIDE) * weights.get(name, 0.0) for name in names}
         progress("Fitting jobs", done, options.steps)
     return problem
 
@@ -71,8 +77,3 @@ def _linearised(job: Job, names: list[str], weights: Mapping[str, float]) -> tup
     slopes = np.zeros(len(names))
     slopes[[names.index(term.name) for term in job.terms]] = own
     return slopes, np.log(job.time_s) - log_s[0] + own @ [weights.get(term.name, 0.0) for term in job.terms]
-
-
-def _is_narrow(name: str) -> bool:
-    """A term of one chip or runtime is pulled harder, so that what they have in common goes to the general one."""
-    return (" on " in name or " under " in name) and not name.startswith("host")
