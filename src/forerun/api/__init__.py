@@ -92,7 +92,8 @@ def fit(
 
     Args:
         model, inputs, device, predictor, **settings: As for `predict`.
-        find: "batch" or "seq". Default: "seq" if only `batch` is set, else "batch".
+        find: "batch" or "seq". Default: "seq" if only `batch` is set, else "batch". With every size set, the
+            remedies are those for that batch.
 
     Raises:
         ForerunError: For bad input, naming the cause and the remedy.

@@ -20,8 +20,10 @@ from forerun.workloads.frontends.saved import SavedGraphSource
 _SHORTEST_SEQ = 16
 
 
-def find_fit(query: Query, settings: Settings, find: str | None) -> Fit:
+def find_fit(query: Query, settings: Settings, find: str | None, suggests: bool = True) -> Fit:
     """Find the largest batch or length that fits, or else the remedies for the smallest."""
+    if find is None and settings.batch and (settings.seq or settings.input or not _has_length(query)):
+        return _for_asked_batch(query, settings)
     if isinstance(query.source, SavedGraphSource):
         if not query.source.model:
             raise ForerunError(
@@ -34,13 +36,30 @@ def find_fit(query: Query, settings: Settings, find: str | None) -> Fit:
     if query.source.runtime:
         raise ForerunError("The memory of an MLIR program is not predicted. Use `forerun predict` for its other costs.")
     setting = _setting_to_find(settings, find)
-    found = _find(query, settings, setting)
+    found = _find(query, settings, setting, suggests)
     if settings.mode == "generate" and find is None and not (settings.batch or settings.seq):
         return replace(found, alone=_find(query, settings, "seq"))
     return found
 
 
-def _find(query: Query, settings: Settings, setting: str) -> Fit:
+def _has_length(query: Query) -> bool:
+    try:
+        query.source.longest_seq()
+    except ForerunError:
+        return False
+    return True
+
+
+def _for_asked_batch(query: Query, settings: Settings) -> Fit:
+    """With every size given, say whether that batch fits, what would make it, and the largest that does."""
+    captured = query.capture(settings)
+    prediction = query.prediction(captured)
+    remedies = suggest_remedies(query, settings, captured) if prediction.fits is False else ()
+    found = find_fit(query, replace(settings, batch=None), "batch", suggests=False)
+    return replace(found, asked=settings.batch, prediction=prediction, remedies=remedies)
+
+
+def _find(query: Query, settings: Settings, setting: str, suggests: bool = True) -> Fit:
     new_tokens = pair_lengths(settings.seq or 1, settings.new_tokens or DEFAULT_NEW_TOKENS)[1]
     unit = len(new_tokens) if setting == "batch" else 1  # listed requests repeat as a whole
     limit = MAX_COUNT // unit
@@ -68,8 +87,7 @@ def _find(query: Query, settings: Settings, setting: str) -> Fit:
         reasons = " ".join(first.graph.warnings)
         raise ForerunError(f"What fits cannot be told, since the size of the weights is not known. {reasons}")
     if not (first.engine.holds() if first.engine else room.holds(first.trace)):
-        has_remedies = query.device.platform.has_own_memory
-        remedies = tuple(suggest_remedies(query, question_at(smallest), first)) if has_remedies else ()
+        remedies = suggest_remedies(query, question_at(smallest), first) if suggests else ()
         return Fit(
             setting=setting,
             largest=None,

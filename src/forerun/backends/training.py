@@ -107,6 +107,11 @@ def _recipe_notes(captured: CapturedStep) -> Iterator[str]:
         also = "the gradients, " if settings.runs_under.keeps_master_weights else ""
         state = "" if settings.optimizer == ADAMW_8BIT else " and its own state"
         yield f"The model runs in 16 bits. The optimiser keeps {also}master weights{state} in float32."
+    if "_dequantise" in captured.operators.kinds:
+        note = "As in bitsandbytes, each product first widens its frozen weight."
+        if not captured.graph.step.precision.startswith("amp-"):
+            note += " After PEFT's prepare_model_for_kbit_training, a step takes more: ask with --precision amp-bf16."
+        yield note
     if settings.precision == "fp8":
         yield "The linear layers of the numbered blocks multiply in fp8, and cast their factors in every pass."
     if settings.optimizer == ADAMW_8BIT:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from forerun._util.text import align_columns, in_binary_units, printable
+from forerun._util.text import align_columns, in_binary_units, printable, significant
 from forerun.models.core.interface import Cost
 from forerun.models.priors.memory.verdict import Verdict
 from forerun.results.generation import GenerationPrediction
@@ -20,6 +20,7 @@ class Remedy:
     change: Mapping[str, Any]  # settings, or a device
     memory_bytes: Cost
     verdict: Verdict
+    samples_per_s: Cost | None = None  # of a training step that can run, over all its GPUs
 
     @property
     def flags(self) -> str:
@@ -36,7 +37,8 @@ class Fit:
     largest: int | None  # None: nothing fits
     largest_safe: int | None  # the largest that is not tight
     limited_by: str  # "memory", or "limit" if the model, the engine or Forerun takes no more
-    prediction: Prediction  # at the largest size, or at the smallest if nothing fits
+    prediction: Prediction  # at the size that was asked about; else at the largest, or the smallest if nothing fits
+    asked: int | None = None  # the batch, if every size was given
     remedies: tuple[Remedy, ...] = ()
     alone: "Fit | None" = None  # for a generation with no size given: the longest prompt, beside the most requests
 
@@ -62,6 +64,7 @@ class Fit:
         of_generation = {"longest_context": self.longest_context, "most_requests": self.most_requests}
         return {
             "setting": self.setting,
+            "asked": self.asked,
             "largest": self.largest,
             "largest_safe": self.largest_safe,
             "limited_by": self.limited_by,
@@ -79,8 +82,24 @@ class Fit:
 
     def _summary(self) -> list[str]:
         lines = self._findings()
+        if self.asked and self.largest:
+            fit = {"fits": "fits", "tight": "is a tight fit"}.get(str(self.prediction.verdict), "does not fit")
+            lines.insert(0, f"--batch {self.asked} {fit}.")
+        if self.prediction.fits is False:
+            lines += self._remedy_lines()
         if self.alone and self.alone.largest:
             lines += ["", *self.alone._findings()]
+        return lines
+
+    def _remedy_lines(self) -> list[str]:
+        trains = any(remedy.samples_per_s for remedy in self.remedies)
+        rows = [["With", "Memory", "", "Samples/s" if trains else ""]]
+        for remedy in self.remedies:
+            rate = significant(remedy.samples_per_s.value) if remedy.samples_per_s else ""
+            rows.append([remedy.flags, in_binary_units(remedy.memory_bytes.value), remedy.verdict, rate])
+        lines = ["", *align_columns(rows, right=(1, 3), indent="  ")] if self.remedies else []
+        if all(remedy.verdict == "does not fit" for remedy in self.remedies):
+            lines += ["", "No change that Forerun knows of makes it fit."]
         return lines
 
     @property
@@ -96,13 +115,8 @@ class Fit:
     def _findings(self) -> list[str]:
         device = printable(self.prediction.device)
         if self.largest is None:
-            lines = [f"Nothing fits {device}, not even --{self.setting} {self.prediction.settings[self.setting]}."]
-            rows = [[r.flags, in_binary_units(r.memory_bytes.value), r.verdict] for r in self.remedies]
-            if rows:
-                lines += ["", *align_columns([["With", "Memory", ""], *rows], right=(1,), indent="  ")]
-            if all(remedy.verdict == "does not fit" for remedy in self.remedies):
-                lines += ["", "No change that Forerun knows of makes it fit."]
-            return lines
+            smallest = 1 if self.asked else self.prediction.settings[self.setting]
+            return [f"Nothing fits {device}, not even --{self.setting} {smallest}."]
         what = "batch" if self.setting == "batch" else "sequence length"
         lines = [f"The largest {what} that fits {device} is {self.largest:,}."]
         if self.most_requests:

@@ -36,6 +36,7 @@ _GROUPS = {
 }
 _METHOD = "torch.cuda.max_memory_allocated and the largest nvidia-smi reading, over 100 steps"
 _TIMING_METHOD = "a step's tokens over the Trainer's tokens a second, over 100 steps"
+_PREPARED_BY_PEFT = "baseline-peft-bnb"
 _WIDE_EXPERTS = "its experts were linear layers in 4 bits, and today's are stacked and stay in 16"
 _PACKED_TOKENS = 4096
 _MIB = 2**20
@@ -82,6 +83,8 @@ def _read_line(table: Table, configs: Mapping[str, Mapping[str, Any]], line: Row
         weight_bits=_WEIGHT_BITS[plugin],
         **_adapters(table, line, config),
     )
+    if plugin == _PREPARED_BY_PEFT:  # which keeps all that is not quantised in fp32, under autocast
+        row = with_settings(row, precision=f"amp-{row.settings.precision}")
     row = _with_memory(table, line, row)
     if "gradient_accumulation_steps" in cells:
         return Line(replace(row, rebuild=Rebuild.NOT_DESCRIBED, note="its sequences vary in length"), config=config)

@@ -1,6 +1,6 @@
 """How a training job's GPUs are arranged."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 
 from forerun.errors import ForerunError, join_or
@@ -85,13 +85,12 @@ class Layout:
 
 def nearest_divisors(total: int, wanted: int) -> str:
     """Name the divisors of `total` on either side of a number that is none."""
-    divisors = list(_divisors(total))
-    below = max(each for each in divisors if each <= wanted)
-    above = min((each for each in divisors if each >= wanted), default=below)
+    below = max(each for each in divisors(total) if each <= wanted)
+    above = min((each for each in divisors(total) if each >= wanted), default=below)
     return join_or(map(str, sorted({below, above})))
 
 
-def _divisors(total: int) -> Iterable[int]:
-    for small in range(1, int(total**0.5) + 1):
-        if total % small == 0:
-            yield from (small, total // small)
+def divisors(total: int) -> list[int]:
+    """Return a number's divisors, the smallest first."""
+    small = [each for each in range(1, math.isqrt(total) + 1) if total % each == 0]
+    return sorted({*small, *(total // each for each in small)})

@@ -459,6 +459,10 @@ class Settings:
         """Return every setting as a table holds it, with lists as text."""
         return {name: " ".join(map(str, v)) if isinstance(v, list) else v for name, v in self.to_dict().items()}
 
+    def given(self) -> dict[str, Any]:
+        """Return what a user would give to ask this again: the chosen settings, and the defaults that were stated."""
+        return {name: value for name, value in self.to_dict().items() if name in self.stated} | self.chosen()
+
     def chosen(self) -> dict[str, Any]:
         """Return only what differs from the defaults, so that stored ids survive the arrival of new settings."""
         return {name: value for name, value in self.to_dict().items() if value != _DEFAULTS[name]}

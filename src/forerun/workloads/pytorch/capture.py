@@ -72,7 +72,8 @@ def _until_exact(attempt: Callable[[], Graph], spec: ModelSpec) -> Graph:
 def _capture_once(
     spec: ModelSpec, inputs: Inputs, settings: Settings, dispatch_config: DispatchConfig, plan: Plan, recorder: Recorder
 ) -> Graph:
-    with prepared(spec, settings, _device_type(dispatch_config), recorder) as model:
+    narrow = [each.weight for each in plan.narrow]
+    with prepared(spec, settings, _device_type(dispatch_config), recorder, narrow) as model:
         return _record_step(spec, model, inputs, settings, dispatch_config, plan, recorder)
 
 

@@ -37,7 +37,8 @@ def _apply(module: nn.Module, settings: Settings) -> list[str]:
     if settings.reparameterize:
         notes.append(reparameterize(module))
     if settings.lora_rank:
-        notes.append(add_lora(module, settings.lora_rank, settings.lora_targets, bool(settings.weight_bits)))
+        is_qlora = bool(settings.weight_bits) and not str(settings.precision).startswith("amp-")
+        notes.append(add_lora(module, settings.lora_rank, settings.lora_targets, is_qlora))
     if settings.checkpointing:
         notes.append(add_checkpointing(module))
     if settings.attention == "eager":
@@ -93,6 +94,7 @@ def _folding_methods() -> set[str]:
 
 
 def add_lora(module: nn.Module, rank: int, chosen: str | None, is_qlora: bool = False) -> str:
+    """Add adapters, in place. PEFT keeps them in fp32, and QLoRA's trainers in the model's own 16 bits."""
     import peft
     from peft.tuners.tuners_utils import cast_adapter_dtype
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
@@ -112,7 +114,7 @@ def add_lora(module: nn.Module, rank: int, chosen: str | None, is_qlora: bool = 
     except ValueError as error:
         raise ForerunError(f"PEFT cannot adapt {where}. Name linear layers in --lora-targets.") from error
     if is_qlora:
-        return f"QLoRA of rank {rank} on {where}, in 16 bits. Each product first widens its frozen weight."
+        return f"LoRA of rank {rank} on {where}, in 16 bits; all other weights are frozen."
     cast_adapter_dtype(module, "default")  # to fp32, as `get_peft_model` does
     return f"LoRA of rank {rank} on {where}, in fp32; all other weights are frozen."
 

@@ -24,9 +24,6 @@ def plan_for(spec: ModelSpec, settings: Settings, dispatch_config: DispatchConfi
     """Return the plan of a step, in any mode. It refuses types that an engine cannot run on the device."""
     support = Support(dispatch_config)
     declared = spec.quantisation
-    if settings.mode == "train" and settings.lora_rank and (declared or settings.weight_bits):
-        # QLoRA loads the model in 16 bits, which leaves autocast nothing to do.
-        settings = replace(settings, precision=settings.precision and settings.precision.removeprefix("amp-"))
     plan = _unquantised(spec, settings, support)
     if declared:
         plan = _with_checkpoint(plan, declared, spec, settings, support)
@@ -117,8 +114,9 @@ def _with_declared_cache(plan: Plan, declared: Quantisation, settings: Settings,
 def _as_asked(plan: Plan, spec: ModelSpec, settings: Settings) -> Plan:
     """Apply --weight-bits or --precision fp8, which quantise the language model's inner layers alike."""
     if settings.weight_bits:
-        plan = replace(_in_16_bits(plan), weight_bits=settings.weight_bits)
-    plan = plan.assuming("Embeddings, routers, the output layer and any vision encoder stay at 16 bits.")
+        plan = replace(_in_16_bits(plan, settings), weight_bits=settings.weight_bits)
+    wide = "in fp32" if plan.precision.startswith("amp-") else "at 16 bits"
+    plan = plan.assuming(f"Embeddings, routers, the output layer and any vision encoder stay {wide}.")
     narrowing = asked_narrowing(plan.precision, plan.weight_bits)
     if narrowing is None or settings.runs_under.is_engine:  # whose stages need no list of weights
         return plan
@@ -134,8 +132,8 @@ def _as_asked(plan: Plan, spec: ModelSpec, settings: Settings) -> Plan:
     return replace(plan, narrow=tuple(NarrowWeight(weight, narrowing) for weight in chosen))
 
 
-def _in_16_bits(plan: Plan) -> Plan:
-    if plan.precision in _HALF_PRECISIONS:
+def _in_16_bits(plan: Plan, settings: Settings) -> Plan:
+    if plan.precision in _HALF_PRECISIONS or (settings.mode == "train" and plan.precision.startswith("amp-")):
         return plan
     return replace(plan, precision="fp16").assuming("The model runs in fp16: kernels for narrow weights take no fp32.")
 
@@ -167,7 +165,7 @@ def _with_checkpoint(plan: Plan, declared: Quantisation, spec: ModelSpec, settin
     else:
         if settings.precision == "fp8":  # which describes the checkpoint, on a card without that arithmetic
             plan = replace(_unquantised(spec, replace(settings, precision=None), support), traits=plan.traits)
-        plan = replace(_in_16_bits(plan), weight_bits=commonest.bits)
+        plan = replace(_in_16_bits(plan, settings), weight_bits=commonest.bits)
     if slips := likely_slips(declared, spec.module, weights):
         plan = plan.warning(
             f"The config exempts {slips[0]!r:.80} from quantisation, which names no layer and so is ignored. "
@@ -186,7 +184,8 @@ def _unmodelled_use(settings: Settings, support: Support) -> str | None:
         return "only adapters can be trained over it: add --lora-rank"
     if not support.target.has_gpu_kernels:
         return "on a CPU"
-    if settings.precision not in (None, "fp8", *_HALF_PRECISIONS):
+    is_autocast = settings.mode == "train" and str(settings.precision).startswith("amp-")
+    if settings.precision not in (None, "fp8", *_HALF_PRECISIONS) and not is_autocast:
         return f"with --precision {settings.precision}"
     return None
 

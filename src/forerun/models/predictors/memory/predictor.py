@@ -22,7 +22,7 @@ from forerun.models.predictors.memory.intervals import interval_widenings, is_li
 from forerun.models.priors.engines import judging
 from forerun.models.priors.memory import platform
 from forerun.models.priors.memory.growth import outgrown_bytes
-from forerun.models.priors.memory.job import offloaded_bytes
+from forerun.models.priors.memory.job import offloaded_bytes, stream_pool_bytes
 from forerun.models.priors.memory.trace import TICKS_PER_OP
 from forerun.models.priors.memory.verdict import Room, Verdict
 
@@ -241,8 +241,12 @@ def _beside_context(captured: CapturedStep) -> dict[str, int]:
     """What else lies outside the allocator."""
     settings = captured.settings
     found = {}
-    if max(settings.layout.devices, settings.tensor_parallel or 1) > 1:
+    if settings.layout.devices > 1:
+        found["NCCL"] = platform.TRAINING_NCCL_BYTES
+    elif (settings.tensor_parallel or 1) > 1:
         found["NCCL"] = platform.NCCL_BYTES
+    if settings.layout.gathers_weights:
+        found["the pools of FSDP's streams"] = max(map(stream_pool_bytes, captured.stages))
     if captured.graph.generation and settings.runs_under.is_engine:
         found["the engine's graphs and workspace"] = platform.ENGINE_BYTES
     return found

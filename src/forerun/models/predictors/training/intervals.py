@@ -16,11 +16,12 @@ from forerun.models.core.interface import Cost
 from forerun.models.core.intervals import LOW_SIDE_SHARE, IntervalWidth, Widening
 from forerun.models.predictors.training.collective_law import FABRIC, CollectiveLaw, link_kind
 from forerun.models.predictors.training.parts import ATTENTION_PARTS, Part
-from forerun.models.predictors.training.terms import likeness_to_megatron_rows
+from forerun.models.predictors.training.terms import OLD_ATTENTION, has_old_attention, likeness_to_megatron_rows
 from forerun.models.priors.training.links import Links
 from forerun.models.priors.training.streams import Floats
 
-ROWS_TO_JUDGE_BY = 10
+ADAPTERS = "adapters"
+_ROWS_TO_JUDGE_BY = 10
 # No data calibrates these: they are judgements, as factors either way.
 _OTHER_CARD_OF_CHIP = 1.1
 _OTHER_RUNTIME_ON_CARD = 1.15
@@ -29,7 +30,7 @@ _SERVER_HOST = 1.25  # between one server of GPUs on a fabric and another
 _OTHER_FABRIC = 1.5
 _STATED_NETWORK, _GUESSED_NETWORK = 1.25, 1.6
 _HOST_LINK, _HOST_OPTIMIZER = 1.4, 2.0
-_CUDNN_ATTENTION = 1.7  # on Hopper it can be so much quicker than FlashAttention 2, which the rows ran
+_NEW_ATTENTION = 1.3
 _EIGHT_BIT_WEIGHTS = 2.0  # bitsandbytes also searches each product's input for outliers
 _NOTABLE = math.log(1.15)
 
@@ -49,22 +50,35 @@ class Guess(NamedTuple):
         return [np.array([end.get(part, 1.0) for part in Part]) for end in (self.low, self.high)]
 
 
+def tuning_of(captured: CapturedStep) -> str:
+    """Return the mode of a job's regime. Adapters' times vary far more with the software than full training's."""
+    step = captured.graph.step
+    return ADAPTERS if 2 * step.trainable_parameters < step.parameters else "train"
+
+
 def measured_width(card: Card, captured: CapturedStep, kernel_s: Floats) -> IntervalWidth | None:
     """Return the width that the measured jobs give a step like them, or None if none ran on such a chip."""
     device, runtime = captured.device, captured.settings.runtime
-    judged = [regime for regime in card.regimes if (regime.own_rows or 0) >= ROWS_TO_JUDGE_BY]
+    judged = [regime for regime in card.regimes if (regime.own_rows or 0) >= _ROWS_TO_JUDGE_BY]
     on_chip = [regime for regime in judged if _is_same_design(card, regime, captured)]
     if not on_chip or captured.graph.step.is_guessed or captured.settings.clock_mhz:
         return None
+    tuning = tuning_of(captured)
     nearest = min(
-        (regime for regime in judged if regime in on_chip or regime.runtime == runtime),
-        key=lambda regime: (regime.runtime != runtime, regime not in on_chip, regime.device != device.name),
+        judged,
+        key=lambda each: (
+            each.runtime != runtime,
+            each.mode != tuning,
+            each not in on_chip,
+            each.device != device.name,
+        ),
     )
     widenings = [_unfamiliar_kernels(card, captured, kernel_s)]
     if not card.has_seen(device):
         widenings.append(Widening(math.log(_OTHER_CARD_OF_CHIP), f"no job was measured on {device.name}"))
-    if nearest.runtime != runtime or nearest not in on_chip:
-        reason = f"few or no jobs were measured under --runtime {runtime} on this chip"
+    if (nearest.runtime, nearest.mode) != (runtime, tuning) or nearest not in on_chip:
+        what = "adapters" if tuning == ADAPTERS else "all weights"
+        reason = f"few or no jobs that train {what} under --runtime {runtime} were measured on this chip"
         widenings.append(Widening(math.log(_OTHER_RUNTIME_ON_CARD), reason))
     elif captured.settings.runs_under.keeps_master_weights:
         reason = f"only small models with checkpointing were measured under --runtime {runtime}"
@@ -95,16 +109,20 @@ def pass_width(latency: Cost) -> IntervalWidth:
     return IntervalWidth(math.log(latency.value / latency.low), math.log(latency.high / latency.value))
 
 
-def kernel_guesses(captured: CapturedStep, host_ends: tuple[float, float], is_measured: bool) -> Iterator[Guess]:
+def kernel_guesses(
+    captured: CapturedStep, host_ends: tuple[float, float], is_measured: bool, weights: Mapping[str, float]
+) -> Iterator[Guess]:
     """Yield what one pass's own interval allows for, and the errors on measured jobs do not."""
     reason = "the GPU waits for the host, whose processor is not known"
     if is_measured and captured.settings.layout.devices > 1:
         yield Guess.either_way({Part.HOST: _SERVER_HOST})
     else:
         yield Guess({Part.HOST: host_ends[0]}, {Part.HOST: host_ends[1]}, reason)
-    if any("cudnn_attention" in kind for kind in captured.operators.kinds):
-        quicker = dict.fromkeys(ATTENTION_PARTS, 1 / _CUDNN_ATTENTION)
-        yield Guess(quicker, {}, "attention is timed as FlashAttention 2, and cuDNN's kernel may be much quicker")
+    if not has_old_attention(captured):
+        # Only old kernels were measured on long sequences, so the slow end is as slow as those.
+        ends = (1 / _NEW_ATTENTION, max(_NEW_ATTENTION, math.exp(weights.get(OLD_ATTENTION, 0.0))))
+        low, high = (dict.fromkeys(ATTENTION_PARTS, end) for end in ends)
+        yield Guess(low, high, "much of the time is attention, and no such job was measured with today's kernels")
 
 
 def job_guesses(captured: CapturedStep, law: CollectiveLaw) -> Iterator[Guess]:

@@ -69,7 +69,7 @@ class TrainingPredictor:
         guesses = list(intervals.job_guesses(captured, self.law))
         if measured:
             host_ends = host_factors(self.kernels.card, captured.device, bool(captured.settings.host_cpu))
-            guesses += intervals.kernel_guesses(captured, host_ends, is_measured=not measured.reasons)
+            guesses += intervals.kernel_guesses(captured, host_ends, not measured.reasons, self.weights)
 
         ends = [scenario for guess in guesses for scenario in guess.scenarios()]
         likeliest = part_factors(list(list_terms(captured, corrects)), self.weights)

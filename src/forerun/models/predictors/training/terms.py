@@ -14,11 +14,16 @@ from forerun.workloads.core.stacks import CURRENT_TORCH, stack_version
 
 _HALF_PRECISIONS = ("fp16", "bf16", "amp-fp16", "amp-bf16")
 _FIRST_WITH_FLASH_ATTENTION_2 = (2, 2)  # of torch
+OLD_ATTENTION = "attention before FlashAttention 2"
+_FLASH, _HOPPER_AND_BLACKWELL = "_scaled_dot_product_flash_attention", (9, 10)
+_FLASH_ON_HOPPER = "FlashAttention 2 on Hopper and Blackwell"
+# Until a row has such a term. That kernel has none of those chips' own instructions, which cuDNN's uses.
+_JUDGED_WEIGHTS = {_FLASH_ON_HOPPER: math.log(1.4)}
 _MEASURED_SHARES = 8  # of a layer, at most
 _SMALL_PARAMETERS, _FADING_DOUBLINGS = 1.4e9, 2
 # How large a weight is expected to be. The kernels' predictor knows products well, and hosts hardly at all.
 _SLIGHT, _MODEST, _LARGE = 0.04, 0.15, 0.7
-_SPREADS = dict.fromkeys(KERNEL_PARTS, _SLIGHT) | dict.fromkeys(ATTENTION_PARTS, _MODEST)
+_SPREADS = dict.fromkeys(KERNEL_PARTS, _SLIGHT) | {Part.ATTENTION_BACKWARD: _MODEST}
 _SPREADS |= {Part.UNALIGNED_PRODUCT: _LARGE, Part.FLOAT8_PRODUCT: _MODEST}
 
 
@@ -64,9 +69,12 @@ def _kernel_terms(captured: CapturedStep) -> Iterator[Term]:
     yield from (_of_part(part, spread) for part, spread in _SPREADS.items())
     yield Term(f"kernels{on_chip}", KERNEL_PARTS, _MODEST)
     yield Term(f"kernels on {captured.device.name}", KERNEL_PARTS, _SLIGHT)
+    yield Term("all attention", ATTENTION_PARTS, 2 * _MODEST)
     yield Term(f"attention{on_chip}", ATTENTION_PARTS, _MODEST)
-    if stack_version(captured.stack) < _FIRST_WITH_FLASH_ATTENTION_2:
-        yield Term("attention before FlashAttention 2", ATTENTION_PARTS, _LARGE)
+    if has_old_attention(captured):
+        yield Term(OLD_ATTENTION, ATTENTION_PARTS, _LARGE)
+    elif (captured.device.capability or (0, 0))[0] in _HOPPER_AND_BLACKWELL and _FLASH in captured.operators.kinds:
+        yield Term(_FLASH_ON_HOPPER, ATTENTION_PARTS, _LARGE)
     yield _of_part(Part.OTHER, _SLIGHT, f" under {runtime.name}")
     yield _of_part(Part.HOST, _LARGE if runtime.keeps_master_weights else _MODEST, f" under {runtime.name}")
     if runtime.keeps_master_weights:
@@ -75,6 +83,11 @@ def _kernel_terms(captured: CapturedStep) -> Iterator[Term]:
         # teach of its kernels is kept to steps like theirs.
         name = f"small checkpointed models under {runtime.name}{on_chip}"
         yield Term(name, KERNEL_PARTS, _LARGE, likeness_to_megatron_rows(captured))
+
+
+def has_old_attention(captured: CapturedStep) -> bool:
+    """Whether the step's stack is from before FlashAttention 2."""
+    return stack_version(captured.stack) < _FIRST_WITH_FLASH_ATTENTION_2
 
 
 def likeness_to_megatron_rows(captured: CapturedStep) -> float:
@@ -93,7 +106,8 @@ def term_matrix(terms: list[Term]) -> Floats:
 
 
 def part_factors(terms: list[Term], weights: Mapping[str, float]) -> Floats:
-    """Return the factor on each `Part`. A term that no row had counts for nothing."""
+    """Return the factor on each `Part`. A term that no row had counts for nothing, unless it is judged."""
+    weights = {**_JUDGED_WEIGHTS, **weights}
     matrix = term_matrix(terms)
     factors: Floats = np.exp(matrix @ [weights.get(term.name, 0.0) for term in terms])
     factors[Part.STALL] *= matrix[Part.STALL].any()  # a step has none unless a term says so

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 from forerun.models.priors.memory.trace import FOR_GOOD, PARTS, TICKS_PER_OP, Request, Trace
 from forerun.models.priors.training.blocks import ROOT
 from forerun.models.priors.training.optimizer import OptimizerShare, master_widening
-from forerun.models.priors.training.stages import Stage
+from forerun.models.priors.training.stages import Stage, block_input_bytes
 from forerun.models.priors.training.transfers import bucket_sizes
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.layout import DDP, OFFLOADED_WEIGHTS
 from forerun.workloads.core.settings import Settings
+from forerun.workloads.core.stacks import stack_version
 
+_FIRST_WITH_FULLY_SHARD = (2, 6)  # of torch
 _OPTIMIZER = PARTS.index("optimizer")
 
 
@@ -28,6 +30,9 @@ def stage_trace(graph: Graph, trace: Trace, stage: Stage, settings: Settings) ->
     more = _in_flight(own, stage, settings)
     if layout.gathers_weights:
         more += _gathered_weights(graph, own, stage, settings) + _sharded_gradients(own, stage, settings)
+        is_frozen = graph.step.trainable_parameters < graph.step.parameters
+        if is_frozen and layout.replicas > 1 and stack_version(str(settings.stack)) < _FIRST_WITH_FULLY_SHARD:
+            more += _held_by_hooks(graph, stage)
     else:
         more += _whole_gradients(own, stage, settings)
         if optimizer.master_bytes and not layout.offload:
@@ -44,6 +49,11 @@ def offloaded_bytes(trace: Trace, stage: Stage, settings: Settings) -> int:
     if layout.offload == OFFLOADED_WEIGHTS:  # the frozen ones too
         held_bytes += max(0, sum(stage.block_weight_bytes) / layout.optimizer_shards - trained_bytes)
     return round(held_bytes)
+
+
+def stream_pool_bytes(stage: Stage) -> int:
+    """Return what the streams that gather and reduce reserve. The allocator lends no stream another's blocks."""
+    return 2 * max(stage.block_weight_bytes[ROOT + 1 :], default=0) + max(stage.block_gradient_bytes)
 
 
 def state_bytes(trace: Trace) -> int:
@@ -139,6 +149,14 @@ def _sharded_gradients(trace: Trace, stage: Stage, settings: Settings) -> list[R
             lifetime = (-1, FOR_GOOD) if layout.passes > 1 else (born, trace.tick_count)
             more.append(Request(shard_bytes, "gradients", *lifetime))
     return more
+
+
+def _held_by_hooks(graph: Graph, stage: Stage) -> list[Request]:
+    """The first FSDP keeps the input of a block with frozen weights, and its gradient, until backward is done."""
+    if not stage.forward_turns:
+        return []
+    size = 2 * block_input_bytes(graph, stage.forward_turns[-1])
+    return [Request(size, "activations", *_span(turn.stop - 1, stage.backward.stop)) for turn in stage.backward_turns]
 
 
 def _span(start: int, stop: int) -> tuple[int, int]:

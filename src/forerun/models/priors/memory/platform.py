@@ -13,6 +13,7 @@ _EAGERLY_LOADED_KERNELS_BYTES = 700 * _MIB
 _FIRST_WITH_LAZY_LOADING = (1, 13)
 _FIRST_WITH_CUBLAS_WORKSPACE = (2, 0)
 NCCL_BYTES = 500 * _MIB  # a judgement too: its buffers and kernels
+TRAINING_NCCL_BYTES = 1024 * _MIB  # from fms-acceleration's runs on two A100s
 ENGINE_BYTES = 1024 * _MIB  # and another: a serving engine's CUDA graphs and attention workspace
 
 

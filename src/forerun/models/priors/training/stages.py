@@ -105,7 +105,7 @@ def split_into_stages(operators: Operators, layout: Layout) -> list[Stage]:
     if len(starts) <= layout.stages or starts != sorted(starts) or stops != sorted(stops, reverse=True):
         raise ForerunError("This model's blocks do not run one after another, so it has no pipeline. Use --devices.")
     shards = layout.replicas if layout.gathers_weights else 1
-    received = [0, *(_received_bytes(operators.graph, turn) for turn in entries if turn)]
+    received = [0, *(block_input_bytes(operators.graph, turn) for turn in entries if turn)]
     return [
         Stage(index, range(*starts[index : index + 2]), range(stops[index + 1], stops[index]), blocks, shards, size)
         for index, size in enumerate(received)
@@ -118,8 +118,8 @@ def _backward_stops(blocks: Blocks, firsts: list[int]) -> Iterator[int]:
         yield next((turn.start for turn in blocks.backward if turn.block < first), blocks.optimizer_start)
 
 
-def _received_bytes(graph: Graph, turn: Turn) -> int:
-    """The latest earlier result that a block reads. Each stage makes its own masks and positions."""
+def block_input_bytes(graph: Graph, turn: Turn) -> int:
+    """Return the size of the latest earlier result that a block reads. Each stage makes its own masks and positions."""
     written: set[int] = set()
     read = []
     for op in graph.ops[turn.start : turn.stop]:

@@ -11,6 +11,7 @@ from scipy.optimize import least_squares
 from forerun.data.measurement import Measurement
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
+from forerun.models.core.card import Errors
 from forerun.models.core.costs import LATENCY
 from forerun.models.predictors.training.collective_law import (
     FABRIC,
@@ -57,7 +58,8 @@ def read_collective(row: Measurement, captured: CapturedStep) -> Timed:
 
 def fit_law(timed: Sequence[Timed]) -> CollectiveLaw:
     """Return the law, with its errors on machines that it has not seen."""
-    constants, errors = {}, {}
+    constants = {}
+    errors: dict[str, Errors] = {}
     fabric_factors: dict[str, float] = {}
     for kind in LINK_KINDS:
         rows = [each for each in timed if link_kind(each.link_gb_s) == kind]

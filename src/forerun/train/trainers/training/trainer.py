@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from forerun.models.core.costs import LATENCY
 from forerun.models.core.shipped import shipped_card
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.training.collective_law import CollectiveLaw
+from forerun.models.predictors.training.intervals import tuning_of
 from forerun.models.predictors.training.job_prior import JobPrior
 from forerun.models.predictors.training.mfu_baseline import MfuPredictor, peak_ms
 from forerun.models.predictors.training.predictor import TrainingPredictor
@@ -32,6 +33,22 @@ from forerun.train.trainers.whole_step import Sample, load_samples
 from forerun.workloads.core.front_ends import front_end_for
 
 
+class _Scheduled(NamedTuple):
+    """What the `training` family keeps of a row's step."""
+
+    prior: JobPrior
+    terms: list[Term]
+    op_classes: set[str]
+    tuning: str
+
+
+class _AtPeak(NamedTuple):
+    """What the baseline keeps of it."""
+
+    time_ms: float
+    tuning: str
+
+
 def train_jobs(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> TrainingPredictor:
     """Train on rows of training steps. With no rows of collectives, the shipped law of those is kept."""
     collectives = filter_rows(rows, lambda row: front_end_for(row.model).is_kernel)
@@ -40,7 +57,10 @@ def train_jobs(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> 
     else:
         law = CollectiveLaw.from_dict(shipped_card("training").fitted["collectives"])
     samples = load_samples(job_rows(rows), partial(_summary, law), progress)
-    jobs = [Job(*each.summary[:2], each.row.costs[LATENCY] / 1e3, each.row.source, each.row.group) for each in samples]
+    jobs = [
+        Job(each.summary.prior, each.summary.terms, each.row.costs[LATENCY] / 1e3, each.row.source, each.row.group)
+        for each in samples
+    ]
     problem = linearised_at_best(jobs, recipe.options, progress)
     weights = problem.solved(np.ones(len(jobs)), recipe.options)
 
@@ -48,7 +68,7 @@ def train_jobs(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> 
         others = problem.solved(is_kept, recipe.options)
         return [1e3 * jobs[place].predicted_s(others) for place in np.flatnonzero(~is_kept)]
 
-    op_classes = sorted({op_class for each in samples for op_class in each.summary[2]})
+    op_classes = sorted({op_class for each in samples for op_class in each.summary.op_classes})
     card = _card(recipe, rows, split, samples, left_out)
     card = replace(card, terms=tuple(weights), fitted={"collectives": law.to_dict(), "op_classes": op_classes})
     return TrainingPredictor(card, weights, law, _kernel_predictor())
@@ -57,8 +77,8 @@ def train_jobs(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> 
 def train_mfu(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> MfuPredictor:
     """Fit one share of the peak for each GPU: the median of its rows'."""
     rows = job_rows(rows)
-    samples = load_samples(rows, peak_ms, progress)
-    ideal_ms = np.array([each.summary for each in samples])
+    samples = load_samples(rows, _at_peak, progress)
+    ideal_ms = np.array([each.summary.time_ms for each in samples])
     shares = ideal_ms / [each.row.costs[LATENCY] for each in samples]
     devices = np.array([each.row.device for each in samples])
 
@@ -85,7 +105,7 @@ def _kernel_predictor() -> AdditivePredictor:
     return cast(AdditivePredictor, load_predictor())
 
 
-def _summary(law: CollectiveLaw, captured: CapturedStep) -> tuple[JobPrior, list[Term], set[str]]:
+def _summary(law: CollectiveLaw, captured: CapturedStep) -> _Scheduled:
     corrects = is_like_the_rows(captured)
     terms = list(list_terms(captured, corrects))
     captured = as_corrected(captured) if corrects else captured
@@ -94,7 +114,12 @@ def _summary(law: CollectiveLaw, captured: CapturedStep) -> tuple[JobPrior, list
     memo = captured.operators.graph.stream_memo
     timing = memo[key] = memo.get(key) or _kernel_predictor().estimate(captured).timing
     assert timing is not None
-    return JobPrior.from_pass(captured, timing, law), terms, {each.work.op_class for each in captured.launches.kernels}
+    op_classes = {each.work.op_class for each in captured.launches.kernels}
+    return _Scheduled(JobPrior.from_pass(captured, timing, law), terms, op_classes, tuning_of(captured))
+
+
+def _at_peak(captured: CapturedStep) -> _AtPeak:
+    return _AtPeak(peak_ms(captured), tuning_of(captured))
 
 
 def _card(
@@ -105,13 +130,14 @@ def _card(
     predicted_ms = np.zeros(len(samples))
     for group in set(groups):
         predicted_ms[groups == group] = left_out(groups != group)
-    # A job's software is seldom stated, and its precision tells little, so a regime is a GPU and a runtime.
+    # A job's software is seldom stated, and its precision tells little, so a regime goes by neither.
     by_regime = defaultdict(list)
     for sample, predicted in zip(samples, predicted_ms, strict=True):
-        by_regime[sample.row.device, sample.row.settings.runtime].append(sample.row.costs[LATENCY] / predicted)
+        row = sample.row
+        by_regime[row.device, sample.summary.tuning, row.settings.runtime].append(row.costs[LATENCY] / predicted)
     regimes = (
-        Regime(device, "torch", "train", runtime, "16-bit", summarise_errors(ratios), len(ratios))
-        for (device, runtime), ratios in sorted(by_regime.items())
+        Regime(device, "torch", tuning, runtime, "16-bit", summarise_errors(ratios), len(ratios))
+        for (device, tuning, runtime), ratios in sorted(by_regime.items())
     )
     return Card(
         name=recipe.name,

@@ -44,11 +44,11 @@ class Linearised(NamedTuple):
     def solved(self, is_kept: Floats, options: JobOptions) -> dict[str, float]:
         """Return the weights that fit the jobs that are kept, with the least absolute error, under a pull to 0."""
         pulls = options.pull / self.spreads**2
-        weights = np.zeros(len(self.names))
+        weights: Floats = np.zeros(len(self.names))
         for _ in range(_REWEIGHTINGS):
             emphasis = is_kept * self.importance / np.hypot(self.targets - self.slopes @ weights, options.noise)
             weighted = self.slopes.T * emphasis
-            weights = np.linalg.solve(weighted @ self.slopes + np.diag(pulls), weighted @ self.targets)
+            weights = np.linalg.solve(weighted @ self.slopes + np.diag(pulls), weighted @ self.targets).astype(float)
         return dict(zip(self.names, weights.round(4).tolist(), strict=True))
 
 
