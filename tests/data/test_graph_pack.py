@@ -40,3 +40,19 @@ def test_a_row_that_came_later_is_captured_and_a_damaged_pack_is_named(tmp_path,
     (dataset.folder / graph_pack.FILE).write_bytes(b"PAR1")
     with pytest.raises(ForerunError, match="is damaged"):
         rebuild_graph(dataset, first)
+
+
+def test_stored_graphs_move_into_one_file_and_are_copied_out_of_it(tmp_path):
+    shipped = Dataset.find("epyc-cpu")
+    row = next(row for row in shipped.rows() if row.graph_hash)
+    dataset = Dataset(tmp_path / "mine")
+    dataset.copy_graph(row.graph_hash, shipped)
+    dataset.add([row])
+    assert dataset.graph_path(row.graph_hash).is_file() and not shipped.graph_path(row.graph_hash).exists()
+
+    pack_graphs(str(dataset.folder))
+    packed = Dataset(dataset.folder)
+    assert not packed.graph_path(row.graph_hash).exists() and packed.has_graph(row.graph_hash)
+    assert packed.graph(row.graph_hash).content_hash == row.graph_hash
+    with pytest.raises(ForerunError, match="missing or damaged"):
+        packed.graph("0" * 32)

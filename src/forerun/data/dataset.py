@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from forerun._util.outputs import OutputKind, is_free
 from forerun._util.paths import DRAFT_PATTERN, content_folder, home, write_atomically
+from forerun.data import graph_pack
 from forerun.data.ids import IdSet, short_digest
 from forerun.data.measurement import Measurement, job_key
 from forerun.data.parts import parse_settings, part_bytes, read_part, record_to_row, records_to_table, row_to_record
@@ -191,13 +192,17 @@ class Dataset:
 
     def add_graph(self, graph: Graph) -> str:
         """Store a graph unless it is here, and return its hash."""
-        if not self.has_graph(graph.content_hash):
+        if not self._has_graph_file(graph.content_hash):
             with self._writing():
                 graph.save(self.graph_path(graph.content_hash))
         return graph.content_hash
 
     def has_graph(self, graph_hash: str) -> bool:
-        """Whether it is here and whole, by gzip's own checksum."""
+        """Whether it is here and whole."""
+        return self._has_graph_file(graph_hash) or graph_hash in graph_pack.payloads(self.folder, graph_pack.BY_HASH)
+
+    def _has_graph_file(self, graph_hash: str) -> bool:
+        """It is whole by gzip's own checksum."""
         if graph_hash not in self._whole_graphs:
             try:
                 with gzip.open(self.graph_path(graph_hash)) as file:
@@ -209,22 +214,24 @@ class Dataset:
 
     def copy_graph(self, graph_hash: str, origin: "Dataset") -> None:
         """Copy it as it is, unless it is here and whole."""
-        if not self.has_graph(graph_hash):
-            origin._require_graph(graph_hash)
+        if self.has_graph(graph_hash):
+            return
+        if origin._has_graph_file(graph_hash):
             with self._writing():
                 write_atomically(self.graph_path(graph_hash), origin.graph_path(graph_hash).read_bytes())
+        else:
+            self.add_graph(origin.graph(graph_hash))
 
     def graph(self, graph_hash: str) -> Graph:
         """Load the stored graph with this hash."""
         try:
             return Graph.load(self.graph_path(graph_hash))
-        except ForerunError:
-            self._require_graph(graph_hash)  # whose remedy fits a dataset
-            raise
-
-    def _require_graph(self, graph_hash: str) -> None:
-        if not self.has_graph(graph_hash):
-            raise ForerunError(f"{self.graph_path(graph_hash)} is missing or damaged. {_MEND}")
+        except ForerunError as error:
+            if self._has_graph_file(graph_hash):
+                raise
+            if packed := graph_pack.packed_graph(self.folder, graph_hash, graph_pack.BY_HASH):
+                return packed
+            raise ForerunError(f"{self.graph_path(graph_hash)} is missing or damaged. {_MEND}") from error
 
     def graph_path(self, graph_hash: str) -> Path:
         return self.folder / "graphs" / f"{self._checked(graph_hash, 'graph hash')}{SUFFIX}"

@@ -1,4 +1,4 @@
-"""One file for the graphs of rows that have no file each, like kernels. Without it they are captured by name."""
+"""Many graphs in one file, which takes far less room than a file for each. The shipped datasets are kept so."""
 
 import gzip
 from collections.abc import Mapping
@@ -13,29 +13,36 @@ from forerun.data.parts import part_bytes
 from forerun.errors import ForerunError
 from forerun.workloads.core.graph import Graph
 
-FILE = "packed-graphs.parquet"
+FILE = "packed-graphs.parquet"  # by sample id, for rows with no graph of their own, like kernels
+BY_HASH = "graphs.parquet"  # in place of the files in graphs/
+_ZSTD_LEVEL = 15  # a pack is written once, and shipped
+_KEYS = {FILE: "sample_id", BY_HASH: "graph_hash"}
+_REMEDIES = {FILE: "Delete it, and its graphs will be captured by name", BY_HASH: "Copy or install the dataset again"}
 
 
-def write_pack(folder: Path, graphs: Mapping[str, Graph]) -> None:
-    """Store graphs in a dataset's folder, by their rows' sample ids."""
+def write_pack(folder: Path, graphs: Mapping[str, Graph], file: str = FILE) -> None:
+    """Store graphs in a dataset's folder, under their keys."""
     # Gzip at level 0 leaves the compressing to Parquet, which sees how alike they are and takes a tenth of the room.
-    payloads = [gzip.compress(gzip.decompress(graph.to_bytes()), 0, mtime=0) for graph in graphs.values()]
-    write_atomically(folder / FILE, part_bytes(pa.table({"sample_id": list(graphs), "graph": payloads})))
+    unsqueezed = [gzip.compress(gzip.decompress(graph.to_bytes()), 0, mtime=0) for graph in graphs.values()]
+    write_atomically(folder / file, part_bytes(pa.table({_KEYS[file]: list(graphs), "graph": unsqueezed}), _ZSTD_LEVEL))
 
 
-def packed_graph(folder: Path, sample_id: str) -> Graph | None:
-    """Return a row's graph from the pack in a dataset's folder. None if it is not there."""
-    path = folder / FILE
-    if not path.is_file():
-        return None
-    payload = _read_pack(path, path.stat().st_mtime_ns).get(sample_id)
-    return None if payload is None else Graph.from_bytes(payload, str(path))
+def packed_graph(folder: Path, key: str, file: str = FILE) -> Graph | None:
+    """Return a graph from a pack in a dataset's folder. None if it is not there."""
+    payload = payloads(folder, file).get(key)
+    return None if payload is None else Graph.from_bytes(payload, str(folder / file))
 
 
-@lru_cache(maxsize=2)
+def payloads(folder: Path, file: str) -> Mapping[str, bytes]:
+    """Return a pack's graphs as they are stored, by key. Empty if the dataset has no such pack."""
+    path = folder / file
+    return _read_pack(path, path.stat().st_mtime_ns) if path.is_file() else {}
+
+
+@lru_cache(maxsize=4)
 def _read_pack(path: Path, modified_ns: int) -> dict[str, bytes]:
     try:
         table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
-        return dict(zip(table["sample_id"].to_pylist(), table["graph"].to_pylist(), strict=True))
+        return dict(zip(table[_KEYS[path.name]].to_pylist(), table["graph"].to_pylist(), strict=True))
     except (pa.ArrowException, OSError, KeyError) as error:
-        raise ForerunError(f"{path} is damaged. Delete it, and its graphs will be captured by name.") from error
+        raise ForerunError(f"{path} is damaged. {_REMEDIES[path.name]}.") from error

@@ -60,10 +60,10 @@ def timings_table(like: Measurement, models: Sequence[str], latencies_ms: Sequen
     return pa.table([own.get(name, shared[name]) for name in SCHEMA.names], schema=SCHEMA)
 
 
-def part_bytes(table: Any) -> bytes:
+def part_bytes(table: Any, zstd_level: int | None = None) -> bytes:
     """Return an Arrow table as the bytes of a Parquet file."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_statistics=False)
+    pq.write_table(table, sink, compression="zstd", compression_level=zstd_level, write_statistics=False)
     return bytes(sink.getvalue().to_pybytes())
 
 

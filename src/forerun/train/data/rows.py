@@ -11,7 +11,7 @@ from typing import TypeVar
 from forerun._util.progress import Progress
 from forerun._util.workers import map_in_workers
 from forerun.data.dataset import Dataset
-from forerun.data.graph_pack import packed_graph, write_pack
+from forerun.data.graph_pack import BY_HASH, packed_graph, write_pack
 from forerun.data.measurement import Measurement
 from forerun.devices import Device
 from forerun.errors import ForerunError, join_or
@@ -153,10 +153,18 @@ def rebuild_graph(dataset: Dataset, row: Measurement) -> Graph:
 
 
 def pack_graphs(name_or_folder: str) -> None:
-    """Capture a dataset's rows that have no graph, and keep the graphs, so that reading it needs no torch."""
+    """Capture a dataset's rows that have no graph, and keep the graphs, so that reading it needs no torch.
+
+    The other rows' graphs are moved into one file too.
+    """
     dataset = Dataset.find(name_or_folder)
     rows = [row for row in dataset.rows() if row.is_usable and not row.graph_hash and not row.features]
     write_pack(dataset.folder, {row.sample_id: capture_by_name(dataset, row) for row in rows})
+    by_model = sorted((row.model, row.graph_hash) for row in dataset.rows() if row.graph_hash)  # alike ones together
+    if hashes := list(dict.fromkeys(graph_hash for _, graph_hash in by_model)):
+        write_pack(dataset.folder, {graph_hash: dataset.graph(graph_hash) for graph_hash in hashes}, BY_HASH)
+        for graph_hash in hashes:
+            dataset.graph_path(graph_hash).unlink(missing_ok=True)
 
 
 def capture_by_name(dataset: Dataset, row: Measurement) -> Graph:
