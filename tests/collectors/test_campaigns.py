@@ -113,19 +113,26 @@ def test_a_mistake_is_named_with_its_line_before_anything_runs(forerun_cli, tmp_
     assert not (tmp_path / "rows").exists()
 
 
-@pytest.mark.parametrize(
-    "path",
-    sorted(
-        p
-        for p in Path(__file__).parents[2].glob("collectors/*.toml")
-        if p.stem[:4] not in ("fpga", "slow", "mlir", "cpu-", "onnx")
-    ),
-    ids=lambda path: path.stem,
-)
-def test_every_shipped_campaign_plans_for_a_gpu_that_is_not_here(forerun_cli, path):
-    jobs = [
-        json.loads(line)
-        for line in forerun_cli("collect", path.stem, "--dry-run", "--device", "cuda", "--json").out.splitlines()
-    ]
+def shipped_campaigns(*devices):
+    """The names of those that say they are for one of these devices."""
+    names = sorted(path.stem for path in Path(__file__).parents[2].glob("collectors/*.toml"))
+    return [name for name in names if read_campaign(name).device in devices]
+
+
+def planned_jobs(forerun_cli, name, device):
+    lines = forerun_cli("collect", name, "--dry-run", "--device", device, "--json").out.splitlines()
+    return list(map(json.loads, lines))
+
+
+@pytest.mark.parametrize(("name", "least_jobs"), [("cpu-probes", 30), ("onnxruntime", 300)])
+def test_the_campaigns_for_a_cpu_alone_plan_onnx_runtime_there(forerun_cli, name, least_jobs):
+    assert name in shipped_campaigns("cpu")
+    jobs = planned_jobs(forerun_cli, name, "cpu")
+    assert len(jobs) > least_jobs and any(job.get("runtime") == "onnxruntime" for job in jobs)
+
+
+@pytest.mark.parametrize("name", shipped_campaigns("auto", "cuda"))
+def test_every_shipped_campaign_plans_for_a_gpu_that_is_not_here(forerun_cli, name):
+    jobs = planned_jobs(forerun_cli, name, "cuda")
     assert len(jobs) > 200
     assert sum(job["repeat"] for job in jobs) / len(jobs) == pytest.approx(0.05, abs=0.01)

@@ -19,6 +19,7 @@ from forerun.data.dataset import Dataset
 from forerun.data.measurement import Measurement
 from forerun.devices import catalogue, find_device
 from forerun.models.core.captured_step import CapturedStep
+from forerun.models.core.card import Errors
 from forerun.models.core.interface import Cost
 from forerun.models.predictors.power import Constants, Measured, chip_key
 from forerun.models.storage import load_predictor
@@ -77,11 +78,14 @@ def test_power_is_under_the_limit_and_follows_the_clock(device, model, time_ms, 
 
 
 def test_the_latencys_doubt_counts_as_far_as_energy_depends_on_time():
+    law = replace(load_predictor().power_law, unseen_model=Errors(100, 5.0, 1 / 1.15, 1.15))  # under the latency's 1.3
+
     def width(model, time_ms):
-        energy = estimate(model, A100, Cost(time_ms, time_ms / 1.3, time_ms * 1.3, "learned"), clock_mhz=600)
+        latency = Cost(time_ms, time_ms / 1.3, time_ms * 1.3, "learned")
+        energy = estimate(model, A100, latency, law=law, clock_mhz=600)
         return energy.costs["energy_j"].high / energy.costs["energy_j"].value
 
-    assert 1.3 < width(SMALL, 100) < 1.5 and width(LARGE, 10) < 0.95 * width(SMALL, 100)
+    assert 1.3 < width(SMALL, 100) < 1.4 and width(LARGE, 10) < 1.22
 
 
 def test_a_file_with_a_locked_clock_is_the_card_at_that_clock():
@@ -89,7 +93,9 @@ def test_a_file_with_a_locked_clock_is_the_card_at_that_clock():
     by_setting = estimate(LARGE, card, 30, clock_mhz=900).costs["energy_j"]
     by_file = estimate(LARGE, replace(card.at_clock(900), name="mine"), 30).costs["energy_j"]
     assert by_file.value == pytest.approx(by_setting.value) and by_file.basis == "extrapolated"
-    assert by_file.value < 0.85 * estimate(LARGE, card, 30).costs["energy_j"].value
+    # Over 60 ms, since the power limit would hold the free card's energy down in a shorter step.
+    locked, free = (estimate(LARGE, card, 60, clock_mhz=mhz).costs for mhz in (900, None))
+    assert free["power_w"].value < 0.95 * card.power_w and locked["energy_j"].value < 0.8 * free["energy_j"].value
 
 
 def test_each_step_outside_the_data_is_named_and_widens_the_interval():
@@ -99,11 +105,12 @@ def test_each_step_outside_the_data_is_named_and_widens_the_interval():
 
     known, relative, stranger = (doubt(find_device(name))[0] for name in ("a100-pcie-40gb", "a30", "l40s"))
     assert 1.05 < known < relative < stranger < doubt(find_device("mi300x"))[0]
-    for changes, reason in (
-        ({"device": find_device("h100"), "precision": "fp16"}, "in fp16"),
-        ({"runtime": "compiled"}, "compiled inference"),
+    h100 = {"device": find_device("h100"), "clock_mhz": 1830}  # whose power was measured in bf16 alone
+    for usual, changes, reason in (
+        (h100, {"precision": "fp16"}, "in fp16"),
+        ({}, {"runtime": "compiled"}, "compiled inference"),
     ):
-        assert doubt(**changes)[0] > known and reason in doubt(**changes)[1]
+        assert doubt(**usual, **changes)[0] > doubt(**usual)[0] and reason in doubt(**usual, **changes)[1]
     assert "near this clock" in doubt(find_device("h100"), clock_mhz=900)[1]
     assert "reading weights" in estimate(nn.Linear(8192, 8192, device="meta"), A100, 0.11).assumptions[0]
 
