@@ -40,7 +40,7 @@ class CalibrationResult(NamedTuple):
     device: str
     had_prediction: bool  # not if it has no data sheet, and was not trained on
     rows: list[Checked]
-    other_costs: Mapping[str, other_costs.Checked]
+    other_costs: Mapping[str, other_costs.CostErrors]
 
 
 class Calibrator:
@@ -92,7 +92,7 @@ class Calibrator:
                 if row.model_version and row.model_version != model_version(self._resolve_source(row.model)):
                     raise ForerunError("the model's files have changed since it was measured.")
                 steps = timed_steps(row, self._capture(row.model, row.settings, is_marked_strict(row)))
-                rows += [Timed(row.model, captured, step.costs["latency_ms"], step.costs) for step, captured in steps]
+                rows += [_timed(row.model, captured, step.costs) for step, captured in steps]
             except ForerunError as error:
                 self.notes.append(f"Row {number} ({row.model}) is left out: {error}")
         return self._fitted(rows, out)
@@ -128,7 +128,7 @@ class Calibrator:
             self.notes += [f"{model}: {warning}" for warning in reading.warnings]
             costs = {name: value for name in _OTHER_COSTS if (value := reading.costs.get(name))}
             rows.append(Timed(model, captured, float(reading.costs["latency_ms"] or 0), costs))
-        write_table(out / MEASUREMENTS, [self._cells(*row[:3]) | dict(row.costs) for row in rows])
+        write_table(out / MEASUREMENTS, [self._cells(*row[:3]) | dict(row.other_costs) for row in rows])
         return self._fitted(rows, out)
 
     def suggest(self, count: int, path: Path) -> int:
@@ -226,6 +226,11 @@ class Calibrator:
         if latency_ms is None and not self._settings.get("stack"):
             del settings["stack"]  # a default, which the user's device may not run
         return {"model": model, "device": self._name, **settings, "latency_ms": latency_ms}
+
+
+def _timed(model: str, captured: CapturedStep, costs: Mapping[str, float]) -> Timed:
+    others = dict(costs)
+    return Timed(model, captured, others.pop("latency_ms"), others)
 
 
 def _training(card: Card) -> tuple[Any, ...]:

@@ -4,11 +4,12 @@ import hashlib
 import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
@@ -34,7 +35,7 @@ class Timed(NamedTuple):
     model: str
     captured: CapturedStep
     latency_ms: float
-    costs: Mapping[str, float] = MappingProxyType({})  # whatever else was measured
+    other_costs: Mapping[str, float] = MappingProxyType({})
 
 
 class Checked(NamedTuple):
@@ -70,13 +71,10 @@ def calibrate(base: AdditivePredictor, rows: Sequence[Timed]) -> tuple[AdditiveP
             f"The timings are {ratio:.3g} times what {device.name} should take. Check the heading's unit, and that "
             "each step was timed until the device was idle. If they are right, calibrate under a new --device name."
         )
-    # Repeats of a step leave together, or each would vouch for the other.
-    folds = np.unique([row.captured.graph.content_hash for row in rows], return_inverse=True)[1] % _MOST_FOLDS
     after_s, reaches = np.zeros((2, len(rows)))
-    for fold in np.unique(folds):
-        kept = np.flatnonzero(folds != fold)
+    for kept, left_out in leave_out_in_turn([row.captured.graph.content_hash for row in rows]):
         without = fit_posterior([steps[index] for index in kept], measured_s[kept])
-        for index in np.flatnonzero(folds == fold):
+        for index in left_out:
             adjusted = steps[index].under(without.weights)
             after_s[index] = adjusted.total_s
             reaches[index] = without.reach(adjusted.gradient)
@@ -111,6 +109,16 @@ def calibrate(base: AdditivePredictor, rows: Sequence[Timed]) -> tuple[AdditiveP
         for row, before, after in zip(rows, before_s.tolist(), after_s.tolist(), strict=True)
     ]
     return base.with_calibration(calibration), checked
+
+
+def leave_out_in_turn(graph_hashes: Sequence[str]) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+    """Yield the places of the rows that each fold keeps, and of those that it leaves out.
+
+    Repeats of a step leave together, or each would vouch for the other.
+    """
+    folds = np.unique(graph_hashes, return_inverse=True)[1] % _MOST_FOLDS
+    for fold in np.unique(folds):
+        yield np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
 
 
 def worth_measuring(base: AdditivePredictor, captured_steps: Sequence[CapturedStep], count: int) -> list[int]:

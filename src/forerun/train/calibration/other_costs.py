@@ -12,7 +12,7 @@ from forerun.models.predictor_set import PredictorSet
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.cost_line import CostLine
 from forerun.models.predictors.power import ENERGY, POWER
-from forerun.train.calibration.fit import LEAST_ROWS, Timed
+from forerun.train.calibration.fit import LEAST_ROWS, Timed, leave_out_in_turn
 from forerun.train.data.left_out_errors import summarise_errors
 
 MEMORY = "memory_bytes"
@@ -22,7 +22,7 @@ _SLOPES = (0.25, 4)
 _LARGEST_FACTOR = 10  # between a prediction and a reading; a wrong unit is 1,000
 
 
-class Checked(NamedTuple):
+class CostErrors(NamedTuple):
     """A cost's errors in percent: before calibration, and after one that left each row out."""
 
     rows: int
@@ -39,9 +39,9 @@ class _Reading(NamedTuple):
 
 def with_other_costs(
     calibrated: AdditivePredictor, predictors: PredictorSet, rows: Sequence[Timed], notes: list[str]
-) -> tuple[AdditivePredictor, dict[str, Checked]]:
+) -> tuple[AdditivePredictor, dict[str, CostErrors]]:
     """Add a line for each cost to the newest calibration. Why a cost gets none goes to `notes`."""
-    lines, checked = {}, {}
+    lines, errors = {}, {}
     for cost, readings in ((MEMORY, _memory_readings(predictors, rows)), (POWER, _power_readings(calibrated, rows))):
         found = list(readings)
         if not found:
@@ -58,37 +58,37 @@ def with_other_costs(
         else:
             lines[cost] = line = _line(steps, measured, fixed, growing)
             before_percent = 100 * float(np.abs(before - 1).mean()) if before.any() else None
-            checked[cost] = Checked(len(found), before_percent, line.errors.mape_percent)
-    if MEMORY not in lines and not rows[0].captured.device.platform.has_own_memory:
-        notes += [f"{MEMORY} is calibrated only on a GPU."] * any(MEMORY in row.costs for row in rows)
-    return calibrated.with_calibration(replace(calibrated.calibrations[-1], lines=lines)), checked
+            errors[cost] = CostErrors(len(found), before_percent, line.errors.mape_percent)
+    is_memory_unused = MEMORY not in lines and any(MEMORY in row.other_costs for row in rows)
+    if is_memory_unused and not rows[0].captured.device.platform.has_own_memory:
+        notes.append(f"{MEMORY} is calibrated only on a GPU.")
+    return calibrated.with_calibration(replace(calibrated.calibrations[-1], lines=lines)), errors
 
 
 def _memory_readings(predictors: PredictorSet, rows: Sequence[Timed]) -> Iterator[_Reading]:
     uncalibrated = replace(predictors.memory, calibrations=())
     for row in rows:
-        if row.costs.get(MEMORY) and (estimate := uncalibrated.estimate(row.captured)).memory:
+        if row.other_costs.get(MEMORY) and (estimate := uncalibrated.estimate(row.captured)).memory:
             context_bytes = estimate.memory.context_bytes
             tensor_bytes = estimate.costs[MEMORY].value - context_bytes
-            yield _Reading(row.captured.graph.content_hash, row.costs[MEMORY], context_bytes, tensor_bytes)
+            yield _Reading(row.captured.graph.content_hash, row.other_costs[MEMORY], context_bytes, tensor_bytes)
 
 
 def _power_readings(predictor: AdditivePredictor, rows: Sequence[Timed]) -> Iterator[_Reading]:
     """The law is given the measured latency, so that its errors are not put down to the power."""
     for row in rows:
-        if power_w := row.costs.get(POWER) or 1e3 * row.costs.get(ENERGY, 0) / row.latency_ms:
+        if power_w := row.other_costs.get(POWER) or 1e3 * row.other_costs.get(ENERGY, 0) / row.latency_ms:
             latency = Cost(row.latency_ms, row.latency_ms, row.latency_ms, "measured")
             predicted = predictor.energy_by_law(row.captured, latency).costs.get(POWER)
             yield _Reading(row.captured.graph.content_hash, power_w, 0.0, predicted.value if predicted else 0.0)
 
 
 def _line(steps: NDArray[np.str_], measured: _Floats, fixed: _Floats, growing: _Floats) -> CostLine:
-    left_out = np.zeros(len(steps))
-    for step in set(steps):
-        is_kept = steps != step
-        offset, slope = _fitted(measured[is_kept], fixed[is_kept], growing[is_kept])
-        left_out[~is_kept] = (fixed + offset + slope * growing)[~is_kept]
-    ratios = measured / left_out.clip(measured / _LARGEST_FACTOR)
+    predicted = np.zeros(len(steps))
+    for kept, left_out in leave_out_in_turn(steps.tolist()):
+        offset, slope = _fitted(measured[kept], fixed[kept], growing[kept])
+        predicted[left_out] = (fixed + offset + slope * growing)[left_out]
+    ratios = measured / predicted.clip(measured / _LARGEST_FACTOR)
     return CostLine(*_fitted(measured, fixed, growing), summarise_errors(ratios.tolist()))
 
 
