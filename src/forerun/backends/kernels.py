@@ -108,6 +108,7 @@ class KernelBackend(Backend):
             fields["_chart_data"] = _build_chart_data(captured, estimates.timing)
         if job := estimates.job:
             fields["costs"] |= training.job_costs(captured, fields["costs"])
+            fields["assumptions"] = training.still_holding(fields["assumptions"], captured.settings)
             layout, steps = captured.settings.layout, training.job_steps(captured)
             return TrainingPrediction(**fields, layout=layout, split_ms=job.split_ms, steps=steps, _run=job.run)
         if captured.graph.generation is None:

@@ -11,13 +11,18 @@ from forerun.models.core.interface import Cost
 from forerun.models.predictors.power import ENERGY
 from forerun.models.priors.training.links import Links, is_fabric
 from forerun.workloads.core.layout import DDP, FSDP, OFFLOADED_WEIGHTS, ZERO1, ZERO2
-from forerun.workloads.core.settings import ADAMW_8BIT
+from forerun.workloads.core.precision import STATE_NOTE
+from forerun.workloads.core.settings import ADAMW_8BIT, Settings
 
 _SHARDING_NOTES = {
     DDP: "reduce their gradients in buckets, during the last pass's backward, as DDP does",
     ZERO1: "shard the optimiser (ZeRO 1), and gather the new weights after its step",
     ZERO2: "shard the optimiser and the gradients (ZeRO 2), as `fully_shard` does without resharding after forward",
     FSDP: "shard all state, as `fully_shard` on each layer does, and reduce the gradients in every pass",
+}
+_MEGATRON_NOTES = {
+    DDP: "reduce their gradients after backward, with no overlap",
+    ZERO1: "shard the optimiser (ZeRO 1). They reduce before its step and gather after it, with no overlap",
 }
 
 
@@ -59,18 +64,18 @@ def _peak_ms(captured: CapturedStep) -> float:
     return flops * layout.passes / layout.stages / (peak_tflops * 1e9)
 
 
+def still_holding(assumptions: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
+    """Return the assumptions without the graph's own on the optimiser's state, if the job changes that."""
+    changes_state = settings.has_master_weights or settings.optimizer == ADAMW_8BIT
+    return tuple(each for each in assumptions if not (changes_state and each.startswith(STATE_NOTE)))
+
+
 def list_assumptions(captured: CapturedStep) -> Iterator[str]:
     """Yield a sentence for each thing that a job's prediction takes for granted."""
     settings, layout = captured.settings, captured.settings.layout
     if layout.replicas > 1:
-        is_megatrons = settings.runs_under.keeps_master_weights and not layout.gathers_weights
-        how = (
-            "reduce their gradients after backward, with no overlap"
-            if is_megatrons
-            else _SHARDING_NOTES[layout.sharding]
-        )
-        if is_megatrons and layout.sharding != DDP:
-            how += f", and {_SHARDING_NOTES[ZERO1]}"
+        is_megatrons = settings.runs_under.keeps_master_weights and layout.sharding in _MEGATRON_NOTES
+        how = (_MEGATRON_NOTES if is_megatrons else _SHARDING_NOTES)[layout.sharding]
         yield f"The {layout.replicas:,} replicas {how}."
     if layout.tensor_parallel > 1:
         yield (

@@ -31,7 +31,7 @@ def draw_timeline(axes: Any, run: JobRun, passes: int, split_ms: Mapping[str, fl
         for number, (stage, spans) in enumerate(lanes):
             lane = (stage + 0.62, 0.26) if kind == COMMUNICATION else (stage + 0.08, 0.5)
             label = None if number else SPLIT_NAMES[kind] if kind == OPTIMIZER else kind
-            axes.broken_barh(spans, lane, color=colour, linewidth=0, label=label)
+            axes.broken_barh(spans, lane, color=colour, linewidth=0, snap=False, label=label)
 
     stages = len(run.stages)
     labelled = range(0, stages, -(-stages // _MOST_LABELS))

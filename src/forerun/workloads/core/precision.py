@@ -11,3 +11,4 @@ CUDNN_OPERATORS = ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_
 
 WEIGHT_BITS = (8, 4)  # that a question can ask for; a checkpoint may have others
 KV_BITS = (8, 16)
+STATE_NOTE = "The optimiser's state is in "  # how a training step's graph starts to say so

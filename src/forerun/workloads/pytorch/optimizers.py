@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from forerun.errors import ForerunError
+from forerun.workloads.core.precision import STATE_NOTE
 from forerun.workloads.pytorch.layers import first_line
 from forerun.workloads.pytorch.operators import tensors_in
 from forerun.workloads.pytorch.recorder import Recorder
@@ -166,7 +167,7 @@ def state_assumptions(optimizers: list[Optimizer]) -> list[str]:
     if not moments:
         return []
     dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in moments})
-    sentence = f"The optimiser's state is in {' and '.join(dtypes)}"
+    sentence = f"{STATE_NOTE}{' and '.join(dtypes)}"
     if all(tensor.element_size() < 4 for tensor in moments):
         return [f"{sentence}, with no float32 master weights. Mixed precision, as in --precision amp-bf16, has both."]
     return [f"{sentence}."]

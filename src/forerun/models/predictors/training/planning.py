@@ -125,12 +125,15 @@ class Planner:
         ]
 
     def _adding_s(self, stage: Stage, is_last: bool) -> float:
-        """Of several passes, all but one add their gradients up. Megatron adds every pass's into its own buffer."""
-        has_own_buffer = self._settings.runs_under.keeps_master_weights
-        if self._layout.offload or (is_last and not has_own_buffer):
-            return 0.0
-        widening = optimizer.master_widening(stage, self._settings) if has_own_buffer or stage.shards > 1 else 1
-        return _ADDING_PASSES * widening * stage.gradient_bytes / stage.shards / self._copy_bytes_per_s
+        """Of several passes, all but one add their gradients up. Megatron's products add as they write, in float32."""
+        widening = optimizer.master_widening(stage, self._settings)
+        if self._layout.offload:
+            passes = 0
+        elif self._settings.runs_under.keeps_master_weights:
+            passes = widening
+        else:
+            passes = 0 if is_last else _ADDING_PASSES * (widening if stage.shards > 1 else 1)
+        return passes * stage.gradient_bytes / stage.shards / self._copy_bytes_per_s
 
     def _phase(self, name: str, positions: range, transfers: list[Transfer], adding_s: float) -> Phase:
         launches = self.launches_in(positions)
