@@ -27,6 +27,7 @@ LONG_FILES = (
     "server/test_page.py",
     "test_docs.py",
     "api/test_quantised_answers.py",
+    "api/test_training_jobs.py",
     "train/test_families.py",
     "test_packaging.py",
     "collectors/test_measure.py",

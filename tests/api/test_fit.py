@@ -89,7 +89,7 @@ def test_a_batch_that_the_model_refuses_is_a_limit():
 def test_more_gpus_are_offered_with_checkpointing_where_neither_is_enough(tmp_path):
     model = config(tmp_path, hidden_size=4096, intermediate_size=16384, num_hidden_layers=16, vocab_size=1000)
     remedies = forerun.fit(model, device="l4", mode="train", seq=16384).remedies
-    assert (remedies[0].flags, remedies[0].verdict) == ("--checkpointing", "does not fit")
+    assert {r.flags: r.verdict for r in remedies}["--checkpointing"] == "does not fit"
     assert any(r.flags.startswith("--checkpointing --sharding fsdp") and r.verdict == "fits" for r in remedies)
 
 
@@ -98,10 +98,14 @@ def test_when_nothing_fits_each_remedy_carries_the_figure_that_predict_gives(for
     question = (model, "--device", "rtx4090", "--mode", "train", "--seq", 1024)
     found = forerun.fit(model, device="rtx4090", mode="train", seq=1024)
     assert (found.largest, found.prediction.fits) == (None, False)
-    assert [list(remedy.change)[-1] for remedy in found.remedies] == ["precision", "devices", "device"]
+    assert (found.remedies[0].flags, found.remedies[0].verdict) == ("--precision bf16", "fits")
+    assert {"devices", "device", "offload", "weight_bits"} <= {name for each in found.remedies for name in each.change}
     for remedy in found.remedies:
         answer = forerun_cli("predict", *question, *shlex.split(remedy.flags), "--json").json
-        assert (answer["costs"]["memory_bytes"]["value"], answer["verdict"]) == (remedy.memory_bytes.value, "fits")
+        assert (answer["costs"]["memory_bytes"]["value"], answer["verdict"]) == (
+            remedy.memory_bytes.value,
+            remedy.verdict,
+        )
     assert "Nothing fits rtx4090, not even --batch 1" in forerun_cli("fit", *question).out
 
 
@@ -116,7 +120,7 @@ def test_checkpointing_is_offered_where_activations_are_the_cause(tmp_path):
     [
         ("--device t4 --find width", "Choose batch or seq"),
         ("--device t4 --find batch --batch 4", "--batch is what fit has to find"),
-        ("--device t4 --batch 4", "Only a Hugging Face text model's length"),
+        ("--device t4 --batch 4 --find seq", "Only a Hugging Face text model's length"),
         ("--device i9-10940x", "memory of i9-10940x is not known"),
     ],
 )

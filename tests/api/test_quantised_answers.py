@@ -229,7 +229,7 @@ EAGER = {"mode": "generate", "new_tokens": 1}
         ("llama", NVFP4 | {"kv_cache_quant_algo": "NVFP4"}, SERVING, "4-bit KV cache"),
         ("llama", MIXED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, SERVING, "sparsity"),
         ("llama", compressed(group(INT4, "re:.*wq")), SERVING, "picks none"),
-        ("llama", AWQ, {"mode": "train"}, "training"),
+        ("llama", AWQ, {"mode": "train"}, "only adapters can be trained"),
         ("llama", AWQ, SERVING | {"precision": "fp32"}, "--precision fp32"),
         ("llama", MIXED, EAGER, "widens them to 16 bits in the first forward pass"),
         ("llama", FP8, EAGER, "widens them to 16 bits on this card"),

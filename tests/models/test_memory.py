@@ -137,7 +137,7 @@ def test_a_live_optimiser_keeps_its_groups_and_is_left_untouched():
         ({"optimizer": lambda: None}, "called with one argument"),
         ({"optimizer": lambda _: torch.optim.SGD(nn.Linear(1, 1).parameters())}, "not this model's"),
         ({"sharding": "fsdp"}, "needs a count of GPUs"),
-        ({"devices": 2}, "needs a way to share the work"),
+        ({"devices": 2, "mode": "infer"}, "is for training"),
         ({"sharding": "ddp", "devices": 2, "device": "i9-10940x"}, "only applies to GPUs"),
         ({"lora_rank": 4, "lora_targets": "q_proj"}, "no such layer"),
     ],
@@ -204,7 +204,6 @@ def test_sharding_is_analytical_and_moves_what_its_design_says():
     assert fsdp.costs["allocated_bytes"].value < alone.costs["allocated_bytes"].value / 2
     assert ddp.memory.context_bytes > alone.memory.context_bytes
     assert {answer.costs[name].basis for answer in (ddp, fsdp) for name in SIZES} == {"analytical"}
-    assert "one GPU working alone" in ddp.warnings[-1]
 
 
 def test_fsdp_finds_the_repeated_blocks_however_they_are_nested():
@@ -215,10 +214,11 @@ def test_fsdp_finds_the_repeated_blocks_however_they_are_nested():
     assert len({train(model, sharding="fsdp", devices=8).costs["allocated_bytes"].value for model in nestings}) == 1
 
 
-def test_compiled_code_gets_no_verdict_that_rests_on_eager_activations():
-    unsure, sure = train(batch=2**17, device="t4", runtime="compiled"), train(device="t4", runtime="compiled")
-    assert (unsure.fits, unsure.verdict, sure.fits) == (None, None, True)
-    assert "Eager PyTorch would not fit" in unsure.warnings[0] and "not known" in str(unsure)
+def test_compiled_code_keeps_nothing_that_stays_inside_a_kernel():
+    model = Lambda(lambda self, x: (x * self.scale).exp().sin().cos(), scale=nn.Parameter(torch.ones(WIDTH)))
+    eager, compiled = (train(model, batch=1024, runtime=runtime, optimizer="none") for runtime in ("eager", "compiled"))
+    assert compiled.costs["allocated_bytes"].value <= eager.costs["allocated_bytes"].value - 2 * 4 * 1024 * WIDTH
+    assert train(batch=2**18, device="t4", runtime="compiled").verdict == "does not fit"
 
 
 def test_sparse_gradients_are_named_as_not_modelled():

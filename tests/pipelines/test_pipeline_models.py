@@ -83,7 +83,7 @@ def test_gpus_that_share_a_model_are_counted_together(staged, tmp_path):
 def test_each_gpu_of_a_sharded_step_takes_a_batch(staged):
     question = {"device": "l4", "mode": "train", "batch": 8, "sharding": "ddp", "devices": 4}
     answer = predicted(**question)
-    rate = 5 * answer.throughput["samples_per_s"]  # which is each GPU's
+    rate = 5 / 4 * answer.throughput["samples_per_s"]  # of five GPUs
     found = staged(f"{rate} Hz", **TAGGER, **question)
     assert (found.devices["l4"].value, found.parts[-1].busy_share.value) == pytest.approx((8, 5 / 8))
     assert found.costs["power_w"].value == pytest.approx(5 * answer.costs["power_w"].value)

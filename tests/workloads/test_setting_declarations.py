@@ -11,7 +11,7 @@ from forerun.workloads.core.settings import Settings
 
 HELP = "Steps whose gradients are summed."
 DECLARATION = f"""
-    micro_batches: int | None = setting(Count(), {HELP!r}, mode="train", seen_by_capture=False)
+    micro_batches: int | None = setting(Count(), {HELP!r}, mode="train")
 """
 CODE = """
 from click.testing import CliRunner

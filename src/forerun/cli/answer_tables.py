@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun._util.text import align_columns, in_binary_units, significant
-from forerun.data.costs import COST_SPECS
+from forerun.data.costs import COST_SPECS, HOURS, JOB_PRICE
 from forerun.results.fpga import DesignPrediction
 from forerun.results.generation import GenerationPrediction
 from forerun.results.mlir import ProgramPrediction
@@ -68,6 +68,9 @@ def _fit_cells(answer: Prediction) -> list[str]:
     if answer.price:
         name, cost = list(answer.price.items())[-1]  # tokens, if there are any
         price = f"{significant(cost.value)} a million {name.rpartition('_')[2]}"
+    if hours := answer.costs.get(HOURS):
+        total = answer.costs.get(JOB_PRICE)
+        price = (f"{significant(total.value)} for " if total else "") + f"{significant(hours.value)} hours"
     return [in_binary_units(memory.value) if memory else "", answer.verdict or "", price]
 
 
@@ -77,7 +80,7 @@ def _count_cells(answer: Prediction, names: tuple[str, ...]) -> list[str]:
 
 def _step_cells(answer: Prediction) -> list[str]:
     settings = answer.settings
-    question = [answer.workload.name, answer.device, settings["mode"], str(settings["batch"]), settings["precision"]]
+    question = [answer.workload.name, answer.place, settings["mode"], str(settings["batch"]), settings["precision"]]
     return [*question, *_latency_cells(answer), *_fit_cells(answer)]
 
 

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from forerun._util.text import align_columns, format_notes, in_binary_units, printable, significant
+from forerun.data.costs import COST_SPECS, HOURS, JOB_PRICE
 from forerun.errors import ForerunError
 from forerun.results.comparison_plot import save_plot
 from forerun.results.prediction import Prediction
@@ -154,9 +155,16 @@ class Comparison:
     def _tables(self) -> Iterator[tuple[str, list[list[str]], list[str]]]:
         """For each point: its heading, its cells, and why some devices have none."""
         headings = self.headings()
+        totals = [name for name in (HOURS, JOB_PRICE) if any(name in answer.costs for answer in self._answers())]
         header = ["", "Device", "Fit", "Memory", *(heading for heading, _ in headings.values())]
+        header += [COST_SPECS[name].heading for name in totals]
         for rows in self.points():
-            cells = [header, *(_cells(row, row.prediction, headings, self.rank_by) for row in rows if row.prediction)]
+            cells = [header]
+            for row in rows:
+                if answer := row.prediction:
+                    shown = answer.costs if row.may_fit else {}
+                    of_job = [significant(shown[name].value) if name in shown else "" for name in totals]
+                    cells.append(_cells(row, answer, headings, self.rank_by) + of_job)
             yield point_name(rows).capitalize(), cells, list(_reasons(rows))
 
     def _footer(self) -> list[str]:

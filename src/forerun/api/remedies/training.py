@@ -1,7 +1,6 @@
 """What would make a training step fit: each lever alone, and then the fewest that fit together."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from typing import Any
 
 from forerun.api.query import Query
@@ -24,8 +23,8 @@ _USUAL_LORA_RANK = 16
 _QLORA_BITS = 4
 
 
-def training_remedies(query: Query, question: Settings, captured: CapturedStep) -> Iterator[Remedy]:
-    """Yield the remedies, the mildest first. All keep the samples that each replica takes in a step."""
+def training_remedies(query: Query, question: Settings, captured: CapturedStep) -> list[Remedy]:
+    """Return the remedies that fit, the mildest first, and then the others. Each replica keeps its samples a step."""
     search = _Search(query, question, captured)
     alone = [variant for change in (*search.mild, *_strong_changes(captured)) for variant in search.variants(change)]
     found = [search.fewest_passes(variant) for variant in alone]
@@ -40,8 +39,9 @@ def training_remedies(query: Query, question: Settings, captured: CapturedStep) 
         if not any(search.fits(variant.change) for variant in found if "devices" not in variant.change):
             found += search.fewest_gpus(_qlora(captured.settings))
     distinct = {tuple(sorted(variant.change.items())): variant for variant in found}
-    yield from (as_remedy(query, variant) for variant in distinct.values())
-    yield from larger_device(query, question, [Variant({}, captured), *search.variants(search.all_mild)])
+    remedies = [as_remedy(query, variant) for variant in distinct.values()]
+    remedies += larger_device(query, question, [Variant({}, captured), *search.variants(search.all_mild)])
+    return sorted(remedies, key=lambda remedy: remedy.verdict == "does not fit")
 
 
 def _mild_changes(captured: CapturedStep) -> list[Change]:

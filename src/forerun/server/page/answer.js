@@ -12,7 +12,7 @@ const BASES = {
   measured: "really run",
 };
 const VERDICTS = { fits: ["Fits", "good"], tight: ["Tight", "doubt"], "does not fit": ["Does not fit", "bad"] };
-const LIMITS = { compute: "compute", memory: "memory", launches: "kernel launches" };
+const LIMITS = { compute: "compute", memory: "memory", launches: "kernel launches", bubble: "pipeline bubble" };
 const UPLOAD = /^upload:\w+\//;
 
 export function answerParts({ prediction, title, layers, memory, roofline }, comparison, row, onShow) {
@@ -80,7 +80,7 @@ function throughputOf({ throughput, costs: { latency_ms: latency } }) {
 
 function figures(prediction) {
   const { costs, price, chip, workload } = prediction;
-  const several = prediction.settings.tensor_parallel ?? prediction.settings.devices ?? 1;
+  const several = Math.max(prediction.settings.tensor_parallel ?? 1, prediction.settings.devices ?? 1);
   const found = Object.entries(FIGURES).flatMap(([key, { label: heading }]) => {
     const label = several > 1 && ["memory_bytes", "power_w"].includes(key) ? `${heading}, each GPU` : heading;
     const [name, cost] = key === "throughput" ? throughputOf(prediction) ?? [] : [key, costs[key] ?? price?.[key]];

@@ -33,7 +33,7 @@ export function unitOf(name, value) {
   if (name.startsWith("per_million")) return over("");
   const { unit, kind } = FIGURES[name];
   if (kind === "share") return over("%", 0.01);
-  return unit ? over(unit) : ["", counted];
+  return unit || ["hours", "price"].includes(name) ? over(unit) : ["", counted];
 }
 
 export function written(name, value) {
