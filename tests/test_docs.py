@@ -47,7 +47,13 @@ def run_block(forerun_cli, tmp_path, monkeypatch):
 
 def test_the_readme_predicts(run_block):
     printed = run_block("Predict your model")
-    assert len(printed) == 6 and all("90% interval" in text for text in printed)
+    assert len(printed) == 7 and all("90% interval" in text for text in printed)
+
+
+def test_the_page_on_training_jobs_predicts(run_block):
+    job, qlora, pipeline, fit = run_block("Training jobs", ROOT / "docs/training-jobs.md")
+    assert "hours  (90% interval" in job and "4-bit weights" in qlora and "pipeline bubble" in pipeline
+    assert "--loss fused" in fit
 
 
 @pytest.mark.pools

@@ -90,7 +90,7 @@ def test_a_jobs_totals_follow_from_its_step(forerun_cli, model):
 )
 def test_each_of_a_jobs_figures_can_be_required(forerun_cli, model, budget, is_met):
     flags = f"--device h100 --mode train --seq {SEQ} --batch 4 --offload optimizer --tokens 1e8 --price-per-hour 2"
-    assert forerun_cli("predict", model, *flags.split(), "--require", budget).status == (0 if is_met else 1)
+    assert forerun_cli("predict", model, *flags.split(), "--require", budget).status == (0 if is_met else 3)
 
 
 def test_the_optimiser_steps_once_however_many_passes_there_are(job):

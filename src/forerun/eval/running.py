@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.generation import costs_given, estimate_workload
 from forerun.models.predictors.memory.baselines import BASELINES
 from forerun.models.predictors.tabular.predictor import RegressionPredictor
+from forerun.models.predictors.training.predictor import TrainingPredictor
 from forerun.models.storage import load_stored
 from forerun.train.calibration.fit import Timed, calibrate
 from forerun.train.data.leakage import rows_seen
@@ -154,6 +156,12 @@ def _by_formula(name: str, captured: CapturedStep) -> dict[str, float]:
 
 
 def _by_predictor(predictor: Predictor, costs: tuple[str, ...], captured: CapturedStep) -> dict[str, float]:
+    if (
+        isinstance(predictor, AdditivePredictor)
+        and LATENCY in predictor.costs
+        and captured.settings.beyond_plain_step()
+    ):
+        predictor = cast(TrainingPredictor, load_stored("training")).over(predictor)  # it knows only single passes
     given = estimate_workload(predictor, captured).costs
     answer = dict[str, float]()
     for name in costs:
