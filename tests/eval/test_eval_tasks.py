@@ -29,6 +29,7 @@ DIGESTS = {
     "datacentre-latency": "0f2145a44836a8e044f3",
     "tensorrt-latency": "a9c197a6591ab1f643dc",
     "cpu-kernels": "fbef44ec77ea089e4366",
+    "distributed-training": "66317b6bfa7bf97ea3c4",
     "energy": "ef10040f1dff42af92e5",
     "few-shot-latency": "0f2a9668604640118dee",
     "fpga-exemplar": "eeb1eb5e31ca88ff6161",
