@@ -1,6 +1,6 @@
 """The 1F1B schedule: a stage runs forward until the pipeline is full, and then backward and forward in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,8 @@ import numpy as np
 from forerun.models.priors.training.streams import Floats, Span
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
-_STEADY_PASSES = 4  # that are run after the pipeline has filled. Any more take as long as the slowest stage.
+_STEADY_PASSES = 4  # that show what a full pipeline does
+_SETTLING_PASSES = 10  # for each link between stages. Uneven ones take so long to reach the pace that they keep.
 
 
 class StageTimes(NamedTuple):
@@ -39,8 +40,16 @@ class PipelineRun(NamedTuple):
     """One optimiser step."""
 
     total_s: Floats
-    slots: list[Slot]
+    stages: Sequence[StageTimes]
     passes_run: int  # which the slots show
+
+    @property
+    def slots(self) -> list[Slot]:
+        """The phases of a step with few enough passes to draw."""
+        slots: list[Slot] = []
+        finished_s = _finished_s(self.stages, self.passes_run, slots)
+        # The gradients' norm needs every stage, so none steps early.
+        return slots + [Slot(stage, OPTIMIZER, True, finished_s[0]) for stage in range(len(self.stages))]
 
 
 class JobRun(NamedTuple):
@@ -54,28 +63,44 @@ class JobRun(NamedTuple):
 def run_pipeline(stages: Sequence[StageTimes], passes: int) -> PipelineRun:
     """Return a step's length. One stage is plain accumulation."""
     count = len(stages)
-    passes_run = min(passes, count + _STEADY_PASSES)
-    free_s = [np.zeros_like(stages[0].forward_s)] * count
-    arrival_s: dict[tuple[int, str, int], Floats] = {}  # by stage, phase and pass
-    slots = []
-    for stage, phase, number in _in_order(count, passes_run):
-        times = stages[stage]
-        is_last = number == passes_run - 1
-        start_s = np.maximum(free_s[stage], arrival_s.pop((stage, phase, number), 0.0))
-        slots.append(Slot(stage, phase, is_last, start_s[0]))
-        if phase == FORWARD:
-            free_s[stage] = start_s + (times.last_forward_s if is_last else times.forward_s)
-            if stage + 1 < count:
-                arrival_s[stage + 1, FORWARD, number] = free_s[stage] + stages[stage + 1].receive_s
-        else:
-            free_s[stage] = start_s + (times.last_backward_s if is_last else times.backward_s)
-            # Gradients are sent on before the stage's own are reduced.
-            arrival_s[stage - 1, BACKWARD, number] = start_s + times.backward_s + times.receive_s
-    # The gradients' norm needs every stage, so none steps early.
-    finished_s = np.max(free_s, axis=0)
-    slots += [Slot(stage, OPTIMIZER, True, finished_s[0]) for stage in range(count)]
+    settled = min(passes, _STEADY_PASSES + _SETTLING_PASSES * (count - 1))
+    finished_s = _finished_s(stages, settled) + (passes - settled) * _period_s(stages)
     optimizer_s = np.max([times.optimizer_s for times in stages], axis=0)
-    return PipelineRun(finished_s + (passes - passes_run) * _period_s(stages) + optimizer_s, slots, passes_run)
+    return PipelineRun(finished_s + optimizer_s, stages, min(passes, count + _STEADY_PASSES))
+
+
+def _finished_s(stages: Sequence[StageTimes], passes: int, slots: list[Slot] | None = None) -> Floats:
+    """Return when every pass is done, and add their phases to `slots`.
+
+    All stages advance together, in rounds. In each, a stage runs forward the pass that the stage before it ran in the
+    last round. Then one pass runs backward through them all.
+    """
+    count = len(stages)
+    times = StageTimes._make(np.array(stages).swapaxes(0, 1))  # each by stage and scenario
+    # Gradients are sent on before a stage's own are reduced, so even the last pass's take this long to reach stage 0.
+    return_s = (times.backward_s + times.receive_s).cumsum(0)
+    free_s = np.zeros_like(return_s)
+    sent_s = np.zeros((count + 1, *free_s.shape[1:]))  # by the stage that receives
+    for returning in range(1 - count, passes):
+        with_last_pass = returning + count - passes
+        running = slice(max(0, with_last_pass), min(count, returning + count))
+        starts_s = np.maximum(free_s[running], sent_s[running] + times.receive_s[running])
+        free_s[running] = starts_s + times.forward_s[running]
+        if with_last_pass >= 0:
+            free_s[with_last_pass] = starts_s[0] + times.last_forward_s[with_last_pass]
+        sent_s[1:][running] = free_s[running]
+        if slots is not None:
+            by_stage = enumerate(starts_s[:, 0].tolist(), running.start)
+            slots += [Slot(stage, FORWARD, stage == with_last_pass, start_s) for stage, start_s in by_stage]
+        if returning < 0:
+            continue
+        is_last = returning == passes - 1
+        starts_s = np.maximum.accumulate((free_s + return_s)[::-1])[::-1] - return_s
+        free_s = starts_s + (times.last_backward_s if is_last else times.backward_s)
+        if slots is not None:
+            slots += [Slot(stage, BACKWARD, is_last, start_s) for stage, start_s in enumerate(starts_s[:, 0].tolist())]
+    finished_s: Floats = free_s.max(0)
+    return finished_s
 
 
 def _period_s(stages: Sequence[StageTimes]) -> Floats:
@@ -93,14 +118,3 @@ def _period_s(stages: Sequence[StageTimes]) -> Floats:
     ]
     period_s: Floats = np.max(periods, axis=0)
     return period_s
-
-
-def _in_order(stages: int, passes: int) -> Iterator[tuple[int, str, int]]:
-    """Each stage's phases in its own order, and each after the one that it waits for: as if all took one tick."""
-    ticks = []
-    for stage in range(stages):
-        warm_up = stages - stage
-        for number in range(passes):
-            ticks.append((stage + (number if number < warm_up else 2 * number), stage, FORWARD, number))
-            ticks.append((2 * (number + stages) - 1 - stage, stage, BACKWARD, number))
-    return (tick[1:] for tick in sorted(ticks))
