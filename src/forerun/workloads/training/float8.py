@@ -6,7 +6,7 @@ from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.weight_formats import FP8_DTYPE
 from forerun.workloads.training.editing import Editor, factors
 
-_IN_A_BLOCK = re.compile(r"(^|\.)\d+(\.|$)")
+_IN_A_BLOCK = re.compile(r"(^|\.)\d+(\.|$)|_\d+\.")
 
 
 def with_float8_products(graph: Graph) -> Graph:

@@ -2,14 +2,17 @@
 
 A product of whole rows with a weight is cut by columns, and so is all that is made from its result. The next product
 with a weight sums over the cut, which leaves each GPU a partial sum to all-reduce. Backward follows by the same rules.
-A weight stays whole if its result meets whole rows, or is normalised, before it reaches that second product.
+A weight stays whole if its result meets whole rows, or is normalised, before it reaches that second product. So
+does the first of two products with nothing between them, which are the factors of one weight, as LoRA's are.
 """
 
 from collections import defaultdict
 from functools import lru_cache
+from itertools import cycle
 from typing import NamedTuple
 
 from forerun.workloads.core.graph import Graph, Op, Tensor
+from forerun.workloads.formulas import count_work, resolve_call
 from forerun.workloads.training.editing import factors
 from forerun.workloads.training.vocabulary import token_table
 
@@ -20,11 +23,18 @@ _NEEDS_WHOLE_ROWS = ("native_layer_norm", "_fused_rms_norm", "_softmax", "_safe_
 _TAKES_CUT_LOGITS = ("nll_loss_forward", "nll_loss2d_forward")
 
 
+class PartialSum(NamedTuple):
+    """A tensor of which each GPU has one term."""
+
+    tensor: int
+    dtype: str  # of the product that it comes from. It is sent before autocast widens it.
+
+
 class Placements(NamedTuple):
     """What tensor parallelism does to a graph, whatever its batch and length."""
 
     cut_dims: dict[int, int]  # by tensor
-    reduced_before: dict[int, list[int]]  # by an operator's position: the partial sums that it reads
+    reduced_before: dict[int, list[PartialSum]]  # by an operator's position: those that it reads
     joins_layers: bool  # whether any pair of layers shares a cut
 
 
@@ -47,8 +57,9 @@ def find_placements(graph: Graph, shares: int) -> Placements:
     key = Placements, shares
     if key not in graph.stream_memo:
         whole: set[int] = set()
-        while (walk := _Walk(graph, shares, whole)).regretted - whole:
-            whole |= walk.regretted
+        # A factor that is cut makes its neighbours look wrong too, so those are judged only once it is whole.
+        while more := (walk := _Walk(graph, shares, whole)).first_factors - whole or walk.regretted - whole:
+            whole |= more
         graph.stream_memo[key] = Placements(walk.cut_dims(), dict(walk.reduced_before), walk.joins_layers)
     placements: Placements = graph.stream_memo[key]
     return placements
@@ -64,20 +75,28 @@ class _Walk:
         # Each of these is by storage.
         self._cuts: dict[int, _Cut] = {}
         self._origins: dict[int, frozenset[int]] = {}  # the weights whose columns a cut result comes from
-        self._partial: set[int] = set()
+        self._partial: dict[int, str] = {}  # with the type that it is sent in
+        self._made_by: dict[int, int] = {}  # the weight of the product whose very result it is
         self._weight_of = {tensor.storage: tensor.storage for tensor in tensors if tensor.role == "parameter"}
         self.regretted: set[int] = set()
-        self.reduced_before: defaultdict[int, list[int]] = defaultdict(list)
+        self.first_factors: set[int] = set()
+        self.reduced_before: defaultdict[int, list[PartialSum]] = defaultdict(list)
         self.joins_layers = False
 
         table = token_table(graph)
         if table is not None and table.storage in self._weight_of:
             self._cut(table, 0)
         for position, op in enumerate(graph.ops):
-            is_view = op.inputs and op.outputs and tensors[op.inputs[0]].storage == tensors[op.outputs[0]].storage
-            if op.outputs and op.phase != "optimizer" and not is_view:
+            if not op.outputs or op.phase == "optimizer":
+                continue
+            storage = tensors[op.outputs[0]].storage
+            if not op.inputs or tensors[op.inputs[0]].storage != storage or op.kind == "add":  # it may take a term in
                 self._visit(position, op)
+            elif storage in self._made_by and _changes_values(graph, op):
+                del self._made_by[storage]
         self._cut_like_weights(graph)
+        if table is not None and table.storage in self._cuts:
+            self._cut_gradients_of(table, graph)
 
     def cut_dims(self) -> dict[int, int]:
         axes = ((index, self._axis(tensor)) for index, tensor in enumerate(self._tensors))
@@ -98,16 +117,17 @@ class _Walk:
         if op.kind in _COPIES_A_WEIGHT and inputs[0].storage in self._weight_of:
             self._weight_of[result.storage] = self._weight_of[inputs[0].storage]
             return
-        if partial := [index for index in op.inputs if self._tensors[index].storage in self._partial]:
-            self._partial -= {self._tensors[index].storage for index in partial}
-            if op.kind in _KEEPS_PARTIAL and len(partial) == len(inputs):
-                self._partial.add(result.storage)
+        terms = {each.storage: at for at, each in zip(op.inputs, inputs, strict=True) if each.storage in self._partial}
+        if partial := [PartialSum(index, self._partial.pop(storage)) for storage, index in terms.items()]:
+            # In backward a whole term may come between the layers that read one input, and they share an all-reduce.
+            if op.kind in _KEEPS_PARTIAL and (len(partial) == len(inputs) or op.phase == "backward"):
+                self._partial[result.storage] = partial[0].dtype
                 return
-            self.reduced_before[position] += dict.fromkeys(partial)
+            self.reduced_before[position] += partial
         if factors(op):
             self._multiply(op, result)
         elif op.kind == "embedding" and self._axis(inputs[0]):
-            self._partial.add(result.storage)
+            self._partial[result.storage] = result.dtype
         else:
             self._follow(op, inputs)
 
@@ -118,6 +138,9 @@ class _Walk:
         is_summed = left_axis is not None and left_axis.dim == len(left.shape) - 1
         if weight is not None and weight not in self._cuts and op.phase == "forward":
             inputs, outputs = right.shape[-2:]
+            self._made_by[result.storage] = weight
+            if is_summed and left.storage in self._made_by:
+                self.first_factors.add(self._made_by[left.storage])
             if is_summed:
                 self._cut(right, -2)
                 self.joins_layers = True
@@ -125,7 +148,7 @@ class _Walk:
                 self._cut(right, -1)
         right_axis = self._axis(right)
         if is_summed or (right_axis and right_axis.dim == len(right.shape) - 2):
-            self._partial.add(result.storage)
+            self._partial[result.storage] = result.dtype
             return
         for factor, axis in ((left, left_axis), (right, right_axis)):
             if axis:
@@ -163,14 +186,27 @@ class _Walk:
         return op.kind in _NEEDS_WHOLE_ROWS or any(each.shape == source.shape for each in others)
 
     def _cut_like_weights(self, graph: Graph) -> None:
-        """The optimiser's state, and a table's gradient, come from no cut tensor. They have a weight's shape."""
-        stepped = {index for op in graph.ops if op.phase == "optimizer" for index in op.inputs + op.outputs}
-        weights = (tensor for tensor in self._tensors if tensor.role == "parameter" and tensor.storage in self._cuts)
-        cut_of = {tensor.shape: self._cuts[tensor.storage] for tensor in weights if tensor.is_contiguous}
-        scattered = (op.outputs[0] for op in graph.ops if op.kind == "embedding_dense_backward")
-        for tensor in map(self._tensors.__getitem__, (*stepped, *scattered)):
-            if tensor.shape in cut_of and tensor.role != "parameter":
-                self._cuts.setdefault(tensor.storage, cut_of[tensor.shape])
+        """The optimiser's state comes from no cut tensor. It comes in lists that are in the order of the weights."""
+        stepped = (self._tensors[at] for op in graph.ops if op.phase == "optimizer" for at in op.inputs + op.outputs)
+        weights: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # storages, by shape
+        others: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for storage, tensor in {tensor.storage: tensor for tensor in stepped}.items():
+            (weights if tensor.role == "parameter" else others)[tensor.shape].append(storage)
+        for shape, storages in others.items():
+            for storage, weight in zip(storages, cycle(weights[shape])):
+                if weight in self._cuts:
+                    self._cuts.setdefault(storage, self._cuts[weight])
+
+    def _cut_gradients_of(self, table: Tensor, graph: Graph) -> None:
+        """A table's gradient is scattered from whole rows."""
+        for op in graph.ops:
+            if op.kind == "embedding_dense_backward" and (result := self._tensors[op.outputs[0]]).shape == table.shape:
+                self._cut(result, 0)
+
+
+def _changes_values(graph: Graph, op: Op) -> bool:
+    """Whether an operator that gives its input back works in place, and is no view."""
+    return count_work(resolve_call(graph, op)).launches > 0
 
 
 @lru_cache(maxsize=4096)
@@ -187,7 +223,9 @@ def _carried(source: Tensor, axis: _Axis, result: Tensor) -> tuple[int, _Cut | N
     """Where a cut dimension of an input is in a result, or None if it is summed away."""
     size = source.shape[axis.dim]
     from_right = axis.dim + len(result.shape) - len(source.shape)
-    for dim in (from_right, axis.dim):
+    # Broadcasting lines dimensions up from the right. A statistic of each row keeps the first ones.
+    keeps_first = from_right < axis.dim and result.shape[: axis.dim + 1] == source.shape[: axis.dim + 1]
+    for dim in (axis.dim,) if keeps_first else (from_right, axis.dim):
         if 0 <= dim < len(result.shape) and result.shape[dim] == size:
             return dim, axis.within
     is_joined = len(result.shape) == len(source.shape) and result.shape[axis.dim] > size  # as by `cat`
