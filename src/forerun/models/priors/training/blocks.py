@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from forerun.models.priors.operators import Operators
 from forerun.workloads.core.graph import Graph
 
 ROOT = 0  # as a block's number: all that lies in no numbered block
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+# As in "layers.3", or in "layer_3.mlp". With nothing inside it, a name like "ln_1" is a single layer's.
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])|(?<=_)\d+(?=\.)")
 _LARGEST_BLOCK_SHARE = 1 / 8  # of the weights
 
 Integers = NDArray[np.int64]
@@ -43,6 +45,7 @@ class Gradients(NamedTuple):
 
     storage: Integers
     bytes: Integers
+    rows: Integers  # as its weight's
     ready: Integers  # the position after the last operator that writes it
     block: Integers
 
@@ -107,17 +110,27 @@ def _weights(graph: Graph, backward_start: int) -> Weights:
 
 
 def _block_of_operators(operators: Operators, weights: Weights) -> Integers:
-    """A block is a module's name up to an index, like "model.layers.3". A large stage gives way to its own blocks."""
+    """A block is a module's name up to an index, like "model.layers.3". A large stage gives way to its own blocks.
+
+    Single layers, like those of a Sequential, take its place only if it is most of the model.
+    """
     labels = operators.labels
     holders = [[name[: index.end()] for index in _INDEX.finditer(name)] for name in labels.modules]
+    total_bytes = int(weights.bytes.sum())
     held: Counter[str] = Counter()
-    held_deeper: Counter[str] = Counter()
+    in_inner_blocks: Counter[str] = Counter()
+    in_inner_layers: Counter[str] = Counter()
     for module, size in zip(labels.module_of[weights.first_read].tolist(), weights.bytes.tolist(), strict=True):
-        for depth, name in enumerate(holders[module], 1):
+        for name, inner in pairwise([*holders[module], ""]):
             held[name] += size
-            held_deeper[name] += size * (depth < len(holders[module]))
-    limit_bytes = _LARGEST_BLOCK_SHARE * weights.bytes.sum()
-    blocks = {name for name, size in held.items() if size <= limit_bytes or held_deeper[name] <= size / 2}
+            if inner:
+                (in_inner_layers if inner == labels.modules[module] else in_inner_blocks)[name] += size
+
+    def is_stage(name: str) -> bool:
+        inner_bytes = in_inner_blocks[name] + in_inner_layers[name] * (held[name] > total_bytes / 2)
+        return held[name] > _LARGEST_BLOCK_SHARE * total_bytes and inner_bytes > held[name] / 2
+
+    blocks = set(filterfalse(is_stage, held))
     _, block_of_module = numbered(["", *(next(filter(blocks.__contains__, names), "") for names in holders)])
     return block_of_module[1:][labels.module_of].astype(np.int64)
 
@@ -131,8 +144,11 @@ def _gradients(graph: Graph, backward: range, block_of: Integers) -> tuple[Gradi
             if (tensor := graph.tensors[index]).storage in storages:
                 ready[tensor.storage] = position + 1
                 by_element_bytes[tensor.element_bytes] += storages[tensor.storage].bytes
-    entries = [(number, storages[number].bytes, at, block_of[at - 1]) for number, at in ready.items()]
-    columns = np.array(sorted(entries, key=lambda entry: entry[2]), np.int64).reshape(-1, 4)
+    # A product may give a gradient transposed. Its last view has the weight's shape.
+    rows = {tensor.storage: (*tensor.shape, 1)[0] for tensor in graph.tensors if tensor.storage in storages}
+    in_order = sorted(ready.items(), key=lambda item: item[1])
+    entries = [(number, storages[number].bytes, rows[number], at, block_of[at - 1]) for number, at in in_order]
+    columns = np.array(entries, np.int64).reshape(-1, 5)
     return Gradients(*columns.T), max(by_element_bytes, key=by_element_bytes.__getitem__, default=4)
 
 

@@ -47,10 +47,7 @@ class Stage:
     @cached_property
     def padded_weight_bytes(self) -> Integers:
         """For each of the step's weights, with the rows that make its shards equal."""
-        weights = self.blocks.weights
-        rows = weights.rows.clip(1)
-        padded: Integers = weights.bytes + weights.bytes // rows * (-rows % self.shards)
-        return padded
+        return self._padded(self.blocks.weights.bytes, self.blocks.weights.rows)
 
     @cached_property
     def block_weight_bytes(self) -> list[int]:
@@ -60,12 +57,10 @@ class Stage:
     @cached_property
     def block_gradient_bytes(self) -> list[int]:
         """By block, what is reduced for it. Gradients are padded as their weights are."""
-        weights, gradients = self.blocks.weights, self.blocks.gradients
-        unpadded = self._by_block(weights.block, weights.bytes * self.holds_weight)
-        found = self._by_block(gradients.block, gradients.bytes * self.holds_gradient)
+        gradients = self.blocks.gradients
+        found = self._by_block(gradients.block, self._padded(gradients.bytes, gradients.rows) * self.holds_gradient)
         found[ROOT] += self.borrowed_bytes
-        sizes = zip(found, self.block_weight_bytes, unpadded, strict=True)
-        return [round(size * padded / plain) if plain else size for size, padded, plain in sizes]
+        return found
 
     @cached_property
     def gradient_bytes(self) -> int:
@@ -83,6 +78,10 @@ class Stage:
         is_borrowed = self.holds_weight & (weights.first_read < self.forward.start)
         sizes = weights.bytes[is_borrowed]
         return int(sizes[np.isin(sizes, self.blocks.gradients.bytes)].sum())  # a frozen one has no gradient
+
+    def _padded(self, sizes: Integers, rows: Integers) -> Integers:
+        padded: Integers = sizes + sizes // rows.clip(1) * (-rows % self.shards)
+        return padded
 
     def _by_block(self, blocks: Integers, sizes: Integers) -> list[int]:
         found: list[int] = np.bincount(blocks, sizes, self.blocks.count + 1).astype(np.int64).tolist()

@@ -1,6 +1,7 @@
 """What a stage sends and receives, in order, with when each transfer may start and when it has to be done.
 
 Data parallelism follows PyTorch's DDP and `fully_shard`, and `tests/models/test_collectives_on_gloo.py` compares them.
+DDP's broadcast of buffers before each forward is left out: a batch norm's statistics are a few kilobytes.
 """
 
 from collections.abc import Iterator
@@ -93,7 +94,14 @@ def _gathers(stage: Stage, settings: Settings) -> Iterator[Transfer]:
     yield gather(ROOT, stage.forward.start, stage.forward.start)
     yield from prefetched(stage.forward.start, stage.forward_turns)
     if settings.layout.frees_weights:
-        yield from prefetched(stage.backward.start, stage.backward_turns)
+        yield from prefetched(stage.backward.start, [*stage.backward_turns, *_needless_prefetch(stage)])
+
+
+def _needless_prefetch(stage: Stage) -> list[Turn]:
+    """The last block to run backward prefetches the one before it, even if that is frozen and never runs."""
+    earliest = min((turn.block for turn in stage.backward_turns), default=ROOT)
+    frozen = [turn.block for turn in stage.forward_turns if turn.block < earliest]
+    return [Turn(block, stage.backward.stop, stage.backward.stop) for block in frozen[-1:]]
 
 
 def _block_reductions(stage: Stage) -> Iterator[Transfer]:
