@@ -9,9 +9,11 @@ import torch
 from helpers import meta
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from language_models import CONFIGS
 from torch import nn
 
 import forerun
+from forerun.api.query import build_query
 from forerun.workloads.core.settings import Settings
 
 WIDTH, INNER, LAYERS, VOCABULARY, SEQ = 2048, 8192, 8, 32_000, 2048
@@ -342,3 +344,19 @@ def test_any_layout_has_a_sound_answer(job, tensor_parallel, stages, replicas, p
     assert sum(answer.time_shares.values()) == pytest.approx(1)
     assert 0 < answer.costs["mfu"].value < 0.7
     assert sum(answer.memory.split_bytes.values()) == answer.costs["memory_bytes"].value
+
+
+def test_a_megatron_style_trainer_runs_a_norm_as_one_kernel(model):
+    def launches(runtime):
+        query, settings = build_query(model, None, "h100", None, {"mode": "train", "seq": SEQ, "runtime": runtime})
+        captured = query.capture(settings)
+        ops = [captured.graph.ops[position] for position in captured.launches.op_of]
+        return sum(op.phase == "forward" and op.module == "model.layers.1.post_attention_layernorm" for op in ops)
+
+    assert launches("megatron") == 1 < launches("eager")
+
+
+def test_all_linear_adapts_the_layers_of_gpt_2(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))
+    answer = forerun.predict(tmp_path, device="a100", mode="train", seq=16, lora_rank=2, lora_targets="all-linear")
+    assert answer.workload.trainable_parameters == 2 * 2 * 64 * (1 + 3 + 1 + 1 + 1 + 4 + 4 + 1)

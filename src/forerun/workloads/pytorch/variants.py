@@ -98,6 +98,7 @@ def add_lora(module: nn.Module, rank: int, chosen: str | None, is_qlora: bool = 
     import peft
     from peft.tuners.tuners_utils import cast_adapter_dtype
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
+    from transformers.pytorch_utils import Conv1D
 
     targets = USUAL_TARGETS.get(getattr(getattr(module, "config", None), "model_type", None))
     if chosen:
@@ -106,7 +107,8 @@ def add_lora(module: nn.Module, rank: int, chosen: str | None, is_qlora: bool = 
     if not targets:
         head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
         # The exact type: attention's output projection is a subclass that is never called.
-        targets = [name for name, m in module.named_modules() if type(m) is nn.Linear and m is not head and name]
+        linear = (nn.Linear, Conv1D)  # the second is GPT-2's
+        targets = [name for name, m in module.named_modules() if type(m) in linear and m is not head and name]
     if not targets:
         raise ForerunError("The model has no linear layer for LoRA to adapt. Leave out --lora-rank.")
     try:

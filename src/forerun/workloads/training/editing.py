@@ -1,11 +1,12 @@
 """Changes a captured graph's operators and tensors, and keeps its storages' lifetimes right."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import accumulate
 
-from forerun.workloads.core.graph import Graph, Op, Storage, Tensor
+import numpy as np
+
+from forerun.workloads.core.graph import BEFORE_THE_STEP, Graph, Op, Storage, Tensor
 
 # Where the two factors start among a product's inputs.
 _FIRST_FACTOR = {"mm": 0, "addmm": 1, "bmm": 0, "baddbmm": 1, "_grouped_mm": 0}
@@ -25,6 +26,7 @@ class Editor:
         self.tensors = list(graph.tensors)
         self.storages = list(graph.storages)
         self._in_place_of: dict[int, Sequence[Op]] = {}
+        self._resized_dims: Mapping[int, int] = {}
 
     def put(self, position: int, ops: Sequence[Op]) -> None:
         """Run these operators, which may be none, in place of one."""
@@ -47,27 +49,57 @@ class Editor:
 
     def resize(self, dims: Mapping[int, int], numerator: int, denominator: int) -> None:
         """Scale one dimension of each of some tensors, and their storages with it. `dims` is by tensor."""
-        resized_storages = set()
+        tensors = self.tensors
+        self._resized_dims = dims
         for index, dim in dims.items():
-            shape, strides, dtype, storage, role = self.tensors[index]
-            self.tensors[index] = Tensor(*_resized(shape, strides, dim, numerator, denominator), dtype, storage, role)
-            resized_storages.add(storage)
-        for number in resized_storages if self.storages else ():
+            shape, strides, *rest = tensors[index]
+            tensors[index] = Tensor._make((*_resized(shape, strides, dim, numerator, denominator), *rest))
+        for number in {tensors[index].storage for index in dims} if self.storages else ():
             self.scale_storage(number, numerator / denominator)
 
-    def finished(self) -> Graph:
-        """Return the changed graph."""
-        graph = replace(self._graph, tensors=tuple(self.tensors), storages=tuple(self.storages), other_sizes=None)
-        if not self._in_place_of:
-            return graph
-        runs = [self._in_place_of.get(position, (op,)) for position, op in enumerate(graph.ops)]
-        moved = [0, *accumulate(map(len, runs)), -1]  # the last is for BEFORE_THE_STEP
-        end = moved[-2]
-        storages = []
-        for size_bytes, role, born, freed in self.storages:
-            start = min(moved[born], end - 1)
-            storages.append(Storage(size_bytes, role, start, max(moved[freed], start + 1)))
-        return replace(graph, ops=tuple([op for run in runs for op in run]), storages=tuple(storages))
+    def finished(self, name: Hashable = None) -> Graph:
+        """Return the changed graph.
+
+        Changes that have a `name` are the same at every batch and length, so their results share what is worked out.
+        """
+        original = self._graph
+        ops, storages = self._moved() if self._in_place_of else (original.ops, self.storages)
+        graph = replace(original, tensors=tuple(self.tensors), ops=ops, storages=tuple(storages), other_sizes=None)
+        if name is not None:
+            if name not in original.stream_memo:
+                original.stream_memo[name] = {"stream_memo": {}, "operator_classes": self._operator_classes()}
+            vars(graph).update(original.stream_memo[name])
+        return graph
+
+    def _moved(self) -> tuple[tuple[Op, ...], list[Storage]]:
+        """The operators, and the storages with their lifetimes in those operators' positions."""
+        before = self._graph.ops
+        ops: list[Op] = []
+        lengths = np.ones(len(before), np.int64)
+        done = 0
+        for position, run in sorted(self._in_place_of.items()):
+            ops += (*before[done:position], *run)
+            lengths[position] = len(run)
+            done = position + 1
+        ops += before[done:]
+        if not self.storages:
+            return tuple(ops), []
+        moved = np.concatenate([[0], lengths.cumsum(), [BEFORE_THE_STEP]])  # which is the last place, too
+        sizes, roles, born, freed = zip(*self.storages, strict=True)
+        starts = moved[list(born)].clip(max=len(ops) - 1)
+        stops = np.maximum(moved[list(freed)], starts + 1)
+        return tuple(ops), list(map(Storage._make, zip(sizes, roles, starts.tolist(), stops.tolist(), strict=True)))
+
+    def _operator_classes(self) -> list[int]:
+        """Operators that were alike still are, if their tensors were resized alike. A new one is like no other."""
+        firsts: dict[Hashable, int] = {}
+        classes: list[int] = []
+        dim_of = self._resized_dims.get
+        for position, (op, was) in enumerate(zip(self._graph.ops, self._graph.operator_classes, strict=True)):
+            for each in self._in_place_of.get(position, (op,)):
+                key = (was, *map(dim_of, op.inputs + op.outputs)) if each is op else len(classes)
+                classes.append(firsts.setdefault(key, len(classes)))
+        return classes
 
 
 @lru_cache(maxsize=4096)

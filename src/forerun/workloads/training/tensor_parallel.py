@@ -11,7 +11,8 @@ from forerun.workloads.training.placements import PartialSum, find_placements
 
 def one_share(graph: Graph, shares: int) -> Graph:
     """Return the step of one of `shares` GPUs, with the all-reduces that join their results."""
-    _require_whole_heads(graph, shares)
+    if (one_share, shares) not in graph.stream_memo:
+        _require_whole_heads(graph, shares)
     placements = find_placements(graph, shares)
     if not placements.joins_layers:
         raise ForerunError(
@@ -23,7 +24,7 @@ def one_share(graph: Graph, shares: int) -> Graph:
     for position, partial_sums in placements.reduced_before.items():
         op = graph.ops[position]
         editor.put(position, [*(_all_reduce(editor, graph, op, each, shares) for each in partial_sums), op])
-    return editor.finished()
+    return editor.finished((one_share, shares))
 
 
 def _all_reduce(editor: Editor, graph: Graph, reader: Op, partial_sum: PartialSum, shares: int) -> Op:

@@ -23,4 +23,4 @@ def with_padded_vocabulary(graph: Graph, shares: int) -> Graph:
     editor = Editor(graph)
     dims = {index: tensor.shape.index(size) for index, tensor in enumerate(graph.tensors) if size in tensor.shape}
     editor.resize(dims, -(-size // multiple) * multiple, size)
-    return editor.finished()
+    return editor.finished((with_padded_vocabulary, shares))

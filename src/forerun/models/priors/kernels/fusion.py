@@ -28,6 +28,7 @@ class FusionRules:
     """What one compiler merges on one platform."""
 
     merges_chains: bool = False
+    spans_reductions: bool = False  # a chain goes on where a reduction's result is spread over its rows again
     adds_residual: tuple[str, ...] = ()  # the op classes whose epilogue can
     applies_activation: tuple[str, ...] = ()  # likewise
     activations: tuple[str, ...] = ()  # the kinds of operator that count as one
@@ -35,6 +36,7 @@ class FusionRules:
 
 
 INDUCTOR = FusionRules(merges_chains=True)
+HAND_WRITTEN = FusionRules(merges_chains=True, spans_reductions=True)  # a trainer's, in which a norm is one kernel
 
 
 class Fused(NamedTuple):
@@ -89,7 +91,7 @@ def fuse(nodes: Sequence[Node], rules: FusionRules) -> list[Fused]:
 def _can_join(group: _Group, node: Node, rules: FusionRules, read_once: Mapping[int, int]) -> bool:
     last = group.members[-1]
     if group.is_chain:
-        return _continues_chain(last, node)
+        return _continues_chain(last, node) or (rules.spans_reductions and _ends_norm(group, node))
     if not (last.outputs and node.outputs):
         return False
     result = last.outputs[0]
@@ -110,6 +112,14 @@ def _continues_chain(last: Node, node: Node) -> bool:
     return max(t.elements for t in call.inputs + call.outputs) <= max(
         t.elements for t in last_call.outputs + (last_call.inputs if last.op_class != "reduce" else ())
     )
+
+
+def _ends_norm(group: _Group, node: Node) -> bool:
+    """Whether an operator joins a chain's reduction to the rows that it was taken over."""
+    if node.op_class not in _JOINS_ITS_PRODUCER or node.operator.phase != group.members[-1].operator.phase:
+        return False
+    reduced = (tensor for member in group.members if member.op_class == "reduce" for tensor in member.inputs)
+    return max(tensor.elements for tensor in node.inputs + node.outputs) in {tensor.elements for tensor in reduced}
 
 
 def _fits_epilogue(group: _Group, node: Node, result: Tensor, rules: FusionRules) -> bool:

@@ -91,7 +91,8 @@ def schedule(operators: Operators, runtime: Runtime, platform: Platform) -> Sche
         fused = exported_kernels(operators, runtime, platform)
         issues, issue_of = _fused_issues(operators, fused, runtime, platform)
     elif runtime.fuses_kernels:
-        fused = fusion.fuse(model_nodes(operators), fusion.INDUCTOR)
+        rules = fusion.HAND_WRITTEN if runtime.keeps_master_weights else fusion.INDUCTOR
+        fused = fusion.fuse(model_nodes(operators), rules)
         issues, issue_of = _fused_issues(operators, fused, runtime, platform)
     elif runtime.is_engine:
         issue_s = _served_s(step)

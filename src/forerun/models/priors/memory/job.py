@@ -155,8 +155,9 @@ def _held_by_hooks(graph: Graph, stage: Stage) -> list[Request]:
     """The first FSDP keeps the input of a block with frozen weights, and its gradient, until backward is done."""
     if not stage.forward_turns:
         return []
-    size = 2 * block_input_bytes(graph, stage.forward_turns[-1])
-    return [Request(size, "activations", *_span(turn.stop - 1, stage.backward.stop)) for turn in stage.backward_turns]
+    size = block_input_bytes(graph, stage.forward_turns[-1])
+    spans = [_span(turn.stop, stage.backward.stop) for turn in stage.backward_turns]
+    return [Request(size, "activations", *span) for span in 2 * spans]
 
 
 def _span(start: int, stop: int) -> tuple[int, int]:

@@ -110,7 +110,7 @@ def _summary(law: CollectiveLaw, captured: CapturedStep) -> _Scheduled:
     terms = list(list_terms(captured, corrects))
     captured = as_corrected(captured) if corrects else captured
     # Many layouts run the same kernels, which are costed once.
-    key = _summary, captured.regime, captured.settings.host_cpu, captured.settings.clock_mhz
+    key = _summary, captured.graph.step, captured.regime, captured.settings.host_cpu, captured.settings.clock_mhz
     memo = captured.operators.graph.stream_memo
     timing = memo[key] = memo.get(key) or _kernel_predictor().estimate(captured).timing
     assert timing is not None
