@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from forerun._util.garbage import prepare_to_exit
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.settings import FUSED_LOSS, Settings
 from forerun.workloads.training.float8 import with_float8_products
@@ -25,7 +24,6 @@ class Rewrites(NamedTuple):
         return cls(settings.tensor_parallel or 1, settings.loss == FUSED_LOSS, settings.precision == "fp8")
 
 
-@prepare_to_exit()
 def local_graph(graph: Graph, rewrites: Rewrites) -> Graph:
     """Return one GPU's share of every layer. A pipeline's stages are stretches of it."""
     if rewrites.shares > 1:
