@@ -11,6 +11,8 @@ KV_CACHE = "kv_cache_bytes"
 MFU = "mfu"  # the model's own FLOPs, with no recomputation, over what the GPUs' peaks allow
 HOURS, JOB_ENERGY, JOB_PRICE = "hours", "energy_kwh", "price"  # of a whole training job
 HOST_MEMORY = "host_memory_bytes"  # what offloading takes of one node's
+TTFT, TPOT = "ttft_ms", "tpot_ms"  # under load: means over requests, as the latency then is
+PERCENTILES = (50, 90, 99)
 
 SMALLEST_FLOOR = 1e-9
 _FLOORS = {"amount": SMALLEST_FLOOR, "share": 1e-3, "count": 1.0}

@@ -16,6 +16,7 @@ class Topic(IntEnum):
     STEP = auto()
     SEVERAL_GPUS = auto()
     GENERATION = auto()
+    LOAD = auto()
     GPU = auto()
     FPGA = auto()
     MLIR = auto()

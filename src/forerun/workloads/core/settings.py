@@ -12,6 +12,7 @@ from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.core.input_spec import InputSpec
 from forerun.workloads.core.layout import DDP, FSDP, OFFLOADS, SHARDINGS, USUAL_DEVICES_PER_NODE, Layout
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, INT8, KV_BITS, WEIGHT_BITS
+from forerun.workloads.core.request_trace import RequestTrace
 from forerun.workloads.core.runtimes import EAGER, MEGATRON, RUNTIMES, SERVING, Runtime
 from forerun.workloads.core.setting_spec import Requirement, SettingSpec, Topic, setting
 from forerun.workloads.core.stacks import parse_stack
@@ -27,15 +28,20 @@ from forerun.workloads.core.value_types import (
     Names,
     Precision,
     ProcessorName,
+    Rate,
     RuntimeName,
     Share,
     SpeedOrName,
     Text,
+    Trace,
 )
 
 FUSED_ADAMW, ADAMW_8BIT = "adamw-fused", "adamw-8bit"
 FUSED_LOSS = "fused"
 FLASH_ATTENTION = "flash_attention_2"
+POISSON, CONSTANT = "poisson", "constant"
+LOADS = ("rate", "concurrency", "trace")  # each of these settings puts a server under load
+_OF_ENGINE: dict[str, Any] = {"mode": "generate", "needs_engine": True, "seen_by_capture": False}
 
 
 @dataclass(frozen=True)
@@ -265,6 +271,38 @@ class Settings:
         mode="train",
         seen_by_capture=False,
     )
+    rate: float | None = setting(Rate(), "Requests a second, over all replicas.", topic=Topic.LOAD, **_OF_ENGINE)
+    arrivals: str | None = setting(
+        Choice(POISSON, CONSTANT),
+        "How a rate's requests are spaced. Default: poisson.",
+        metavar=f"{POISSON}|{CONSTANT}",
+        topic=Topic.LOAD,
+        requires=Requirement("rate", "--arrivals spaces the requests of a rate. Add one, like --rate 10."),
+        **_OF_ENGINE,
+    )
+    concurrency: int | None = setting(
+        Count(), "Clients that each send again when they are answered.", topic=Topic.LOAD, **_OF_ENGINE
+    )
+    trace: RequestTrace | None = setting(
+        Trace(), "A table with arrival_s, seq and new_tokens.", topic=Topic.LOAD, **_OF_ENGINE
+    )
+    replicas: int | None = setting(Count(), "Copies of the server that share the load.", topic=Topic.LOAD, **_OF_ENGINE)
+    expert_parallel: int | None = setting(
+        Count(),
+        "GPUs that share the experts out. Each group of --tensor-parallel has its own requests.",
+        topic=Topic.SEVERAL_GPUS,
+        mode="generate",
+        needs_engine=True,
+    )
+    max_batch_tokens: int | None = setting(
+        Count(),
+        "The most tokens in one of a serving engine's steps. Default: the engine's own.",
+        topic=Topic.GENERATION,
+        **_OF_ENGINE,
+    )
+    shared_prefix: int | None = setting(
+        Count(), "Tokens of each prompt that are found in the prefix cache.", topic=Topic.LOAD, **_OF_ENGINE
+    )
     # The names that a user gave, whether or not at their defaults. It is no setting.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
@@ -364,6 +402,7 @@ class Settings:
             raise ForerunError(f"A serving engine has no autocast. Use --precision {str(self.precision)[4:]}.")
         if self.weight_bits and self.precision not in (None, "fp16", "bf16"):
             raise ForerunError("--weight-bits needs 16-bit activations. Use --precision fp16 or bf16, or leave it out.")
+        self._check_load()
         listed = {name: len(lengths) for name, lengths in self._listed_lengths().items()}
         if len(set(listed.values())) > 1:
             raise ForerunError(
@@ -375,6 +414,22 @@ class Settings:
             raise ForerunError(
                 f"--batch {self.batch} is no multiple of the {count} requests that are listed. Leave it out."
             )
+
+    def _check_load(self) -> None:
+        loads = [flag_name(name) for name in (*LOADS, "batch") if getattr(self, name)]
+        if len(loads) > 1:
+            raise ForerunError(f"{loads[0]} and {loads[1]} both say how many requests there are. Leave one out.")
+        for name in ("replicas", "shared_prefix"):
+            if getattr(self, name) and not self.is_under_load:
+                raise ForerunError(f"{flag_name(name)} needs a load. Add --rate, --concurrency or --trace.")
+        for name in _LENGTHS:
+            if self.trace and getattr(self, name):
+                raise ForerunError(f"A trace gives each request's lengths. Leave out {flag_name(name)}.")
+
+    @property
+    def is_under_load(self) -> bool:
+        """Whether requests come and go, rather than run as one fixed batch."""
+        return any(getattr(self, name) for name in LOADS)
 
     @property
     def runs_under(self) -> Runtime:

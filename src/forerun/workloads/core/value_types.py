@@ -14,6 +14,7 @@ from forerun.errors import ForerunError, join_or
 from forerun.workloads.core.fixed_point import Fixed
 from forerun.workloads.core.input_spec import InputSpec, parse_input_specs
 from forerun.workloads.core.llvm_targets import checked_target
+from forerun.workloads.core.request_trace import RequestTrace
 from forerun.workloads.core.runtimes import ENGINES, RUNTIMES
 
 MAX_COUNT = 2**24
@@ -23,6 +24,7 @@ _LONGEST_NAME = 200
 _MAX_LARGE_COUNT = 10**15  # a thousand trillion tokens, which JSON's numbers still hold exactly
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _LEAST_GB_S, _MOST_GB_S = 0.001, 100_000
+_LEAST_PER_S, _MOST_PER_S = 1e-6, 1_000_000
 
 
 class ValueType(ABC):
@@ -164,6 +166,36 @@ class Bandwidth(ValueType):
 
     def json_schema(self) -> dict[str, Any]:
         return {"type": "number", "minimum": _LEAST_GB_S, "maximum": _MOST_GB_S}
+
+
+class Rate(ValueType):
+    """Requests a second."""
+
+    cell_type = float
+    flag_type = float
+    metavar = "R"
+
+    def parse(self, flag: str, value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not is_number or not _LEAST_PER_S <= float(value) <= _MOST_PER_S:
+            raise ForerunError(
+                f"{flag} is {value!r:.60}. Give requests a second from {_LEAST_PER_S:f} to {_MOST_PER_S:,}, like 2.5."
+            )
+        return float(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "number", "minimum": _LEAST_PER_S, "maximum": _MOST_PER_S}
+
+
+class Trace(ValueType):
+    """Requests with their arrival times."""
+
+    metavar = "FILE"
+
+    def parse(self, flag: str, value: Any) -> RequestTrace:
+        if not isinstance(value, RequestTrace):
+            raise ForerunError(f"{flag} is {value!r:.60}. Give a table with arrival_s, seq and new_tokens.")
+        return value
 
 
 class Share(ValueType):
