@@ -25,6 +25,9 @@ STAGE_SIZES = {
     "all_reduce": ("width",),
     "last_tokens": ("width",),  # from here on, only each request's last token goes on
 }
+# Their kernels depend on the count of requests or on their lengths. The others' depend only on the count of tokens,
+# which is that of the requests after "last_tokens".
+REQUEST_STAGES = frozenset({"attention", "latent_attention"})
 
 
 class Stage(NamedTuple):
@@ -54,7 +57,7 @@ class Generation:
     new_tokens: tuple[int, ...]
     runtime: str
     kv_cache_bytes: int  # on each GPU, when every request is at its longest
-    devices: int = 1
+    devices: int = 1  # that share each attention and dense layer
     weight_bits: int | None = None
     caches: tuple[CacheLayer, ...] = ()  # if eager
     stages: tuple[Stage, ...] = ()  # if served
@@ -65,6 +68,18 @@ class Generation:
     checkpoint_traits: tuple[str, ...] = ()  # if served: what in the checkpoint some engines do not load
     quantisation: str | None = None  # the method, if the narrow weights are the checkpoint's own
     narrowings: tuple[tuple[str, Narrowing], ...] = ()  # if such a checkpoint is served: by the module of each stage
+    expert_devices: int = 1  # if served: the GPUs that hold whole experts. With 1, `devices` share each expert.
+    pipeline_stages: int = 1  # if served
+
+    @property
+    def attention_ranks(self) -> int:
+        """The groups of GPUs that each have requests of their own, and share only the experts."""
+        return max(1, self.expert_devices // self.devices)
+
+    @property
+    def device_count(self) -> int:
+        """All the GPUs of one engine."""
+        return self.devices * self.attention_ranks * self.pipeline_stages
 
     def narrowing(self, stage: Stage, precision: str) -> Narrowing | None:
         """Return how a stage's weights are quantised, or None if they are not."""
@@ -120,6 +135,8 @@ class Generation:
             checkpoint_traits=tuple(map(str, record.get("checkpoint_traits", ()))),
             quantisation=record.get("quantisation"),
             narrowings=tuple((module, Narrowing(*each)) for module, each in record.get("narrowings", ())),
+            expert_devices=record.get("expert_devices", 1),
+            pipeline_stages=record.get("pipeline_stages", 1),
         )
         if not found._is_well_formed():
             raise ValueError("malformed generation")
@@ -128,6 +145,7 @@ class Generation:
     def _is_well_formed(self) -> bool:
         counts = (*self.prompt_tokens, *self.new_tokens, self.devices, self.weight_bits or 1)
         counts += (self.max_positions or 1, self.short_positions or 1, self.yarn_positions or 1)
+        counts += (self.expert_devices, self.pipeline_stages)
         sizes = (self.kv_cache_bytes, *(size for stage in self.stages for size in stage.sizes))
         return (
             len(self.prompt_tokens) == len(self.new_tokens) > 0

@@ -26,7 +26,7 @@ MAX_OPS = ContextVar("MAX_OPS", default=1_000_000)  # a server sets fewer
 _MAX_UNPACKED_BYTES = 512 * 2**20  # of a million operators
 _OPTIONAL_KEYS = (
     *("has_unmodelled_weights", "checkpoint_bits", "kv_bits", "quantisation", "narrowings", "checkpoint_traits"),
-    *("max_positions", "short_positions", "yarn_positions"),
+    *("max_positions", "short_positions", "yarn_positions", "expert_devices", "pipeline_stages"),
 )
 BEFORE_THE_STEP = -1
 STORAGE_ROLES = ("parameter", "buffer", "input", "activation", "kv_cache", "gradient", "optimizer")

@@ -41,6 +41,7 @@ class Paging:
     block_tokens: int
     # Tokens that have left a window are freed only once the step that reads them is done.
     in_flight_tokens: int = 0
+    state_bytes: int = 0  # a request's recurrent state on one GPU, whatever its length
 
     @classmethod
     def keeping_every_token(cls, groups: list[LayerGroup], block_tokens: int) -> "Paging":
@@ -52,7 +53,8 @@ class Paging:
 
     def needed_bytes(self, requests: Mapping[int, int]) -> int:
         """`requests` counts those of each length in tokens."""
-        return sum(group.bytes_per_token * self._held_tokens(requests, group.window) for group in self.groups)
+        cache_bytes = sum(group.bytes_per_token * self._held_tokens(requests, group.window) for group in self.groups)
+        return cache_bytes + self.state_bytes * sum(requests.values())
 
     def _held_tokens(self, requests: Mapping[int, int], window: int) -> int:
         whole = sum(count * self._in_blocks(length) for length, count in requests.items())
