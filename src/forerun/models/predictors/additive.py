@@ -179,6 +179,16 @@ class AdditivePredictor:
             warnings.append(KNOWN_HOST)
         return Estimate({**costs, **energy.costs}, assumptions, tuple(warnings), timing)
 
+    def kernel_times_s(self, captured: CapturedStep) -> NDArray[Any]:
+        """Return the seconds of each of a step's distinct kernels, as `estimate` takes them."""
+        stack = self._measured_stack(captured)
+        calibration = self.calibration_for(captured.device, stack)
+        captured = self._as_learned(captured, _base_stack(stack, calibration))
+        if calibration is None:
+            return self.corrected(captured, self.card.as_trained(captured.device)).times.total_s
+        step = self._adjustable(captured, self.corrected(captured, calibration.device), calibration.peers)
+        return step.under(calibration.weights)[1].total_s
+
     def energy_by_law(self, captured: CapturedStep, latency: Cost) -> Estimate:
         """By its own law, or else the shipped one, unless it learned energy or power as it learns any other cost."""
         has_learned_it = any(cost in self.ensemble.encoding.costs for cost in power.COSTS)

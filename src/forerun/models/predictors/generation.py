@@ -40,7 +40,7 @@ class _Stretch(NamedTuple):
 
 def captured_prefill(captured: CapturedStep) -> CapturedStep:
     """The step over the prompts, which also gives each request its first token."""
-    return _with_graph(captured, Steps(captured.graph)[0])
+    return with_graph(captured, Steps(captured.graph)[0])
 
 
 def captured_decode(captured: CapturedStep, share: float = 0.5) -> CapturedStep:
@@ -48,7 +48,7 @@ def captured_decode(captured: CapturedStep, share: float = 0.5) -> CapturedStep:
     steps = _generation(captured).decode_steps
     if not steps:
         raise ForerunError("A generation of one token has no decode step. Raise --new-tokens.")
-    return _with_graph(captured, Steps(captured.graph)[1 + round(share * (steps - 1))])
+    return with_graph(captured, Steps(captured.graph)[1 + round(share * (steps - 1))])
 
 
 def costs_given(predictor: Predictor) -> tuple[str, ...]:
@@ -94,9 +94,9 @@ def representative_steps(captured: CapturedStep) -> list[tuple[int, CapturedStep
         return [(1, captured)]
     if not captured.steps:
         graphs = Steps(captured.graph)
-        captured.steps.extend([(count, _with_graph(captured, graphs[at])) for at, count in _stretches(generation)])
+        captured.steps.extend([(count, with_graph(captured, graphs[at])) for at, count in _stretches(generation)])
     return [
-        (count, step.moved(captured.device, _with_graph(captured, step.graph).settings))
+        (count, step.moved(captured.device, with_graph(captured, step.graph).settings))
         for count, step in captured.steps
     ]
 
@@ -116,7 +116,8 @@ def _generation(captured: CapturedStep) -> Generation:
     return captured.graph.generation
 
 
-def _with_graph(captured: CapturedStep, graph: Graph) -> CapturedStep:
+def with_graph(captured: CapturedStep, graph: Graph) -> CapturedStep:
+    """Return an ordinary step of a generation, on the same device and stack."""
     settings = replace(captured.settings, mode="infer", batch=graph.step.batch, seq=None, new_tokens=None)
     return CapturedStep(graph, captured.device, settings)
 

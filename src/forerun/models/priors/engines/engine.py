@@ -69,6 +69,10 @@ class Engine(ABC):
     requests_flag: ClassVar[str]
     runs_without_cuda: ClassVar[bool] = True
     quantises_to_fp8: ClassVar[bool] = True  # as it loads a 16-bit checkpoint
+    # How it schedules; see `serving.scheduler.Policy`.
+    mixes_prefill: ClassVar[bool] = True
+    splits_prompts: ClassVar[bool] = True
+    reserves_whole_request: ClassVar[bool] = True  # if not, it preempts when the pool runs out
     # A checkpoint's traits that it does not load, each with the first such release.
     unloadable: ClassVar[Mapping[str, tuple[int, ...]]] = {}
 
@@ -116,6 +120,11 @@ class Engine(ABC):
     @abstractmethod
     def _flags(self) -> Flags:
         """Those besides the revision, the quantisation, the length and the count of requests."""
+
+    @property
+    def schedules_ahead(self) -> bool:
+        """Whether the host prepares the next step while the GPU runs this one."""
+        return True
 
     @property
     def share(self) -> float:

@@ -43,6 +43,7 @@ class Sglang(Engine):
     length_flag = "--context-length"
     requests_flag = "--max-running-requests"
     least_capability = (7, 5)
+    mixes_prefill = False
     unloadable: ClassVar[Mapping[str, tuple[int, ...]]] = {declaration.ODD_AWQ: (0,), declaration.ODD_GPTQ: (0,)}
 
     @property

@@ -18,6 +18,7 @@ class TensorRtLlm(Engine):
     least_capability = (8, 0)
     runs_without_cuda = False
     quantises_to_fp8 = False
+    splits_prompts = False
 
     default_share = 0.9
     highest_share = 0.95  # a judgement

@@ -10,6 +10,7 @@ from forerun.models.priors.memory.platform import ENGINE_BYTES
 from forerun.workloads.quantisation import declaration
 
 _GIB = 2**30
+_FIRST_WITH_ASYNC_SCHEDULING = (0, 14)
 _FIRST_WITH_SORTLESS_SAMPLER = (0, 17)
 _FIRST_WITH_16_BIT_CACHE_TYPES = (0, 19)
 _FIRST_TO_COUNT_GRAPHS = (0, 20)  # within the share, which rose from 0.9 to 0.92 to pay for them
@@ -31,6 +32,7 @@ class Vllm(Engine):
     share_flag = "--gpu-memory-utilization"
     length_flag = "--max-model-len"
     requests_flag = "--max-num-seqs"
+    reserves_whole_request = False
     # See model_executor/layers/quantization.
     unloadable: ClassVar[Mapping[str, tuple[int, ...]]] = {
         declaration.WIDE_AWQ: (0,),
@@ -46,6 +48,10 @@ class Vllm(Engine):
     @property
     def least_capability(self) -> tuple[int, int]:
         return (7, 5) if self.release >= _FIRST_WITHOUT_VOLTA else (7, 0)
+
+    @property
+    def schedules_ahead(self) -> bool:
+        return self.release >= _FIRST_WITH_ASYNC_SCHEDULING
 
     @property
     def default_share(self) -> float:

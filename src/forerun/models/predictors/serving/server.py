@@ -1,0 +1,126 @@
+"""A deployment that can be run at any load: its queues, its engine's policy and its kernels' times."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerun.errors import ForerunError
+from forerun.models.core.captured_step import CapturedStep
+from forerun.models.predictors.additive import AdditivePredictor
+from forerun.models.predictors.serving.kernel_tables import Extent, build_tables
+from forerun.models.priors.serving import load
+from forerun.models.priors.serving.iteration_times import Floats, IterationTimes, KernelTables
+from forerun.models.priors.serving.policy import policy_for
+from forerun.models.priors.serving.scheduler import Policy, Run, simulate
+from forerun.workloads.core.generation import pair_lengths
+from forerun.workloads.core.settings import CONSTANT, Settings
+from forerun.workloads.generation.serving import ServedGraph
+from forerun.workloads.resizing.sizes import Sizes
+
+_LEAST_REQUESTS, _MOST_REQUESTS = 2000, 20_000  # that a rate is simulated with
+_TURNOVERS = 8  # and at least so many times those that are in flight
+_MOST_CLIENTS = 100_000  # of one queue
+_LEAST_SATURATING = 100
+
+
+@dataclass(frozen=True)
+class Server:
+    """All queues are alike, so one stands for them under a rate or clients."""
+
+    captured: CapturedStep  # of the longest request alone
+    mix: load.Mix
+    policy: Policy
+    tables: KernelTables
+    queues: int
+
+    @classmethod
+    def from_question(cls, captured: CapturedStep, kernels: AdditivePredictor) -> "Server":
+        """Return the server that a question under load is about."""
+        settings, mix = captured.settings, _mix(captured)
+        captured = _longest_alone(captured, mix)
+        if (engine := captured.engine) is None:
+            raise ForerunError(
+                f"A server's queue depends on its GPU's memory, and {captured.device.name} states none of its own. "
+                "Describe it in a file, with memory_gib."
+            )
+        prefix_tokens, prompts = settings.shared_prefix or 0, [prompt for prompt, _ in mix]
+        if prefix_tokens > max(prompts):
+            raise ForerunError(f"--shared-prefix {prefix_tokens} is longer than any prompt. --seq includes the prefix.")
+        policy = policy_for(engine, prefix_tokens, min(prompts))
+        shortest = min(map(sum, mix))
+        held = policy.pool_bytes / (policy.reserved_bytes(shortest) + policy.token_bytes)
+        requests = math.ceil(min(policy.max_requests, held + 1) / engine.generation.attention_ranks)
+        tokens = max(requests, min(policy.chunk_tokens, requests * engine.request_tokens))
+        tables = build_tables(kernels, captured, Extent(tokens, requests, engine.request_tokens))
+        return cls(captured, mix, policy, tables, (settings.replicas or 1) * engine.generation.pipeline_stages)
+
+    def times(self, factors: Floats) -> IterationTimes:
+        generation = self.captured.graph.generation
+        assert generation is not None
+        return IterationTimes(self.tables, factors, generation.attention_ranks)
+
+    @property
+    def most_in_flight(self) -> int:
+        """About how many requests one queue runs at once, when it is full."""
+        policy = self.policy
+        prompt, new = np.mean(self.mix, axis=0)
+        own_tokens = max(1, prompt - policy.prefix_tokens) + new / 2
+        held = policy.pool_bytes / (policy.reserved_bytes(round(prompt + new)) + policy.token_bytes * own_tokens)
+        return math.ceil(min(policy.max_requests, held))
+
+    def capacity_per_s(self, times: IterationTimes) -> float:
+        """Return the requests a second that all queues answer while each always has one waiting.
+
+        By Little's law, that is those in service over their time in service. Counting answers would depend on where
+        in a wave of equally long requests the count began.
+        """
+        full = self.most_in_flight
+        first, last = full, 2 * full + max(_LEAST_SATURATING, len(self.mix) if len(self.mix) < _LEAST_REQUESTS else 1000)
+        count = last + 3 * full // 2
+        run = simulate(load.from_clients(self.mix, count, count), self.policy, times)
+        order = np.argsort(run.admitted_s, kind="stable")
+        start_s, end_s = run.admitted_s[order[first]], run.admitted_s.max()
+        if end_s == start_s:  # one iteration took them all
+            return float(self.queues * count / (run.finish_s.max() - run.admitted_s.min()))
+        served_s = (run.finish_s.clip(start_s, end_s) - run.admitted_s.clip(start_s, end_s)).sum()
+        service_s = (run.finish_s - run.admitted_s)[order[first:last]].mean()
+        return float(self.queues * served_s / (end_s - start_s) / service_s)
+
+    def requests(self, settings: Settings, capacity_per_s: float = math.inf) -> list[load.Requests]:
+        """Return the requests of each queue that has to be run."""
+        if settings.trace:
+            return load.from_trace(settings.trace, self.queues)
+        if settings.concurrency:
+            clients = -(-settings.concurrency // self.queues)
+            if clients > _MOST_CLIENTS:
+                raise ForerunError(f"At most {_MOST_CLIENTS:,} clients of one replica are simulated. Add --replicas.")
+            count = max(2 * clients, min(_MOST_REQUESTS, load.REQUESTS_PER_CLIENT * clients), len(self.mix))
+            return [load.from_clients(self.mix, clients, count)]
+        assert settings.rate
+        in_flight = self.most_in_flight * min(1.0, settings.rate / capacity_per_s) ** 2
+        count = min(_MOST_REQUESTS, _LEAST_REQUESTS * math.ceil(max(1, _TURNOVERS * in_flight) / _LEAST_REQUESTS))
+        return [load.at_rate(self.mix, count, settings.rate, settings.arrivals != CONSTANT, self.queues)]
+
+    def runs(self, requests: list[load.Requests], times: IterationTimes) -> list[Run]:
+        return [simulate(each, self.policy, times) for each in requests]
+
+
+def _mix(captured: CapturedStep) -> load.Mix:
+    settings, generation = captured.settings, captured.graph.generation
+    if settings.trace:
+        return tuple(zip(settings.trace.seq, settings.trace.new_tokens, strict=True))
+    assert generation is not None
+    lengths = pair_lengths(settings.seq or generation.prompt_tokens, settings.new_tokens or generation.new_tokens)
+    return tuple(zip(*lengths, strict=True))
+
+
+def _longest_alone(captured: CapturedStep, mix: load.Mix) -> CapturedStep:
+    """Under load, a model fits if the engine starts and holds its longest request. The others wait for room."""
+    generation = captured.graph.generation
+    assert generation is not None
+    prompt, new = max(mix, key=sum)
+    if (captured.graph.step.batch, generation.prompt_tokens, generation.new_tokens) == (1, (prompt,), (new,)):
+        return captured
+    graph = ServedGraph.from_graph(captured.graph).at(Sizes(1, prompt, new))
+    return CapturedStep(graph, captured.device, captured.settings)

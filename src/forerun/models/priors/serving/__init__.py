@@ -1,0 +1,1 @@
+"""A serving engine under load: its requests, its iterations and their times."""
