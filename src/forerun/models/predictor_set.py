@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from forerun.devices import Device
 from forerun.models.core.costs import LATENCY
@@ -13,6 +13,9 @@ from forerun.models.predictors.memory.predictor import MemoryPredictor
 from forerun.models.predictors.training.predictor import TrainingPredictor
 from forerun.models.predictors.utilisation import UtilisationPredictor
 from forerun.models.storage import load_predictor
+
+if TYPE_CHECKING:
+    from forerun.models.predictors.serving.predictor import ServingPredictor
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ class PredictorSet:
         """The predictor of training jobs, over the kernels of `latency`."""
         chosen = self.chosen if isinstance(self.chosen, TrainingPredictor) else load_predictor("training")
         return cast(TrainingPredictor, chosen).over(self.latency)
+
+    @property
+    def serving(self) -> "ServingPredictor":
+        """The predictor of servers under load, over the kernels of `latency`."""
+        chosen = self.chosen if self.chosen.card.family == "serving" else load_predictor("serving")
+        return cast("ServingPredictor", chosen).over(self.latency)
 
     def own_device(self, name: str) -> Device | None:
         """Return the device of this name that the chosen predictor was trained on or calibrated for, if any."""

@@ -1,6 +1,6 @@
 """What every predictor provides, and the records that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -79,6 +79,27 @@ class JobTiming:
     run: JobRun  # under its first scenario, it is the step as it is likeliest to run
 
 
+class LoadPoint(NamedTuple):
+    """What requests wait at one load."""
+
+    load: float  # clients, or else requests a second
+    waits: Mapping[str, Cost]
+
+
+@dataclass(frozen=True)
+class UnderLoad:
+    """What a server does under a load, besides its costs."""
+
+    alone: CapturedStep  # its longest request, with no other
+    point: LoadPoint
+    rates: Mapping[str, Cost]  # "requests_per_s" and "tokens_per_s", which counts new tokens
+    peak_cache_bytes: int  # on one GPU
+    preemptions_per_request: float
+    time_shares: Mapping[str, float]  # as in `Timing`, of the time that it is busy
+    split: Mapping[str, float]  # of all the time, by kind of work
+    curve: Callable[[], list[LoadPoint]]  # runs it from a light load to a full one
+
+
 @dataclass(frozen=True)
 class MemoryUse:
     """A GPU's memory when a step's tensors peak."""
@@ -122,6 +143,7 @@ class Estimate:
     memory: MemoryUse | None = None
     verdict: Verdict | None = None
     chip: ChipUse | None = None
+    load: UnderLoad | None = None
 
 
 class Stored(Protocol):

@@ -139,7 +139,7 @@ def _stretches(generation: Generation) -> list[tuple[int, int]]:
 
 def _total(stretches: Sequence[_Stretch], name: str, factor: float = 1) -> Cost:
     """The steps run the same kernels, so their errors go the same way, and the ends add up too."""
-    return _weighted([(factor * each.steps, each.estimate.costs[name]) for each in stretches])
+    return weighted_sum([(factor * each.steps, each.estimate.costs[name]) for each in stretches])
 
 
 def _mean_power(stretches: Sequence[_Stretch]) -> Cost:
@@ -148,10 +148,11 @@ def _mean_power(stretches: Sequence[_Stretch]) -> Cost:
     if not all(_POWER in each.estimate.costs for each in stretches):
         return _total(stretches, _ENERGY, 1e3 / sum(times_ms))
     shares = (time_ms / sum(times_ms) for time_ms in times_ms)
-    return _weighted([(share, each.estimate.costs[_POWER]) for share, each in zip(shares, stretches, strict=True)])
+    return weighted_sum([(share, each.estimate.costs[_POWER]) for share, each in zip(shares, stretches, strict=True)])
 
 
-def _weighted(costs: Sequence[tuple[float, Cost]]) -> Cost:
+def weighted_sum(costs: Sequence[tuple[float, Cost]]) -> Cost:
+    """Return the sum of costs whose errors go the same way, each times its weight."""
     value, low, high = (sum(weight * getattr(cost, end) for weight, cost in costs) for end in ("value", "low", "high"))
     return Cost(value, low, high, max((cost.basis for _, cost in costs), key=_BASES.index))
 

@@ -39,6 +39,7 @@ class Family:
     scales_host: bool = False  # even where no row waited for the host
     has_setup_terms: bool = False  # one for each device under each stack
     learns_jobs: bool = False  # from whole optimiser steps, on any number of GPUs
+    learns_loads: bool = False  # from servers under load
     builds_on: str = ""  # a shipped predictor whose answers it corrects, and which `from_arrays` is also given
     needs_traces: bool = False  # among the features: figures over time
     needs_prior: bool = False  # among the features: a first guess at the target
@@ -176,6 +177,15 @@ GRAPH_FAMILIES = _by_name(
         predictor_ref="forerun.models.predictors.training.predictor:TrainingPredictor",
         fixed_costs=("latency_ms",),
         learns_jobs=True,
+        builds_on="mlp",
+    ),
+    Family(
+        name="serving",
+        options_ref="forerun.train.options:ServingOptions",
+        trainer_ref="forerun.train.trainers.serving.trainer:train_servers",
+        predictor_ref="forerun.models.predictors.serving.predictor:ServingPredictor",
+        fixed_costs=("tpot_ms", "ttft_ms"),
+        learns_loads=True,
         builds_on="mlp",
     ),
     Family(

@@ -9,6 +9,7 @@ from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.serving.kernel_tables import Extent, build_tables
+from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving import load
 from forerun.models.priors.serving.iteration_times import Floats, IterationTimes, KernelTables
 from forerun.models.priors.serving.policy import policy_for
@@ -21,7 +22,7 @@ from forerun.workloads.resizing.sizes import Sizes
 _LEAST_REQUESTS, _MOST_REQUESTS = 2000, 20_000  # that a rate is simulated with
 _TURNOVERS = 8  # and at least so many times those that are in flight
 _MOST_CLIENTS = 100_000  # of one queue
-_LEAST_SATURATING = 100
+_SATURATING_ALIKE, _SATURATING_MIXED = 100, 1500  # requests, beyond those that fill a queue
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Server:
     policy: Policy
     tables: KernelTables
     queues: int
+    is_drifting: bool  # its clients' answers vary a little in length. Where prefill stops all decoding, none drift.
 
     @classmethod
     def from_question(cls, captured: CapturedStep, kernels: AdditivePredictor) -> "Server":
@@ -47,18 +49,38 @@ class Server:
         prefix_tokens, prompts = settings.shared_prefix or 0, [prompt for prompt, _ in mix]
         if prefix_tokens > max(prompts):
             raise ForerunError(f"--shared-prefix {prefix_tokens} is longer than any prompt. --seq includes the prefix.")
-        policy = policy_for(engine, prefix_tokens, min(prompts))
+        is_drifting = bool(settings.concurrency) and len(set(mix)) == 1 and engine.mixes_prefill
+        longest = max(map(sum, load.out_of_step(*mix[0]))) if is_drifting else engine.request_tokens
+        policy = policy_for(engine, prefix_tokens, min(prompts), longest)
         shortest = min(map(sum, mix))
         held = policy.pool_bytes / (policy.reserved_bytes(shortest) + policy.token_bytes)
         requests = math.ceil(min(policy.max_requests, held + 1) / engine.generation.attention_ranks)
-        tokens = max(requests, min(policy.chunk_tokens, requests * engine.request_tokens))
-        tables = build_tables(kernels, captured, Extent(tokens, requests, engine.request_tokens))
-        return cls(captured, mix, policy, tables, (settings.replicas or 1) * engine.generation.pipeline_stages)
+        tokens = max(requests, min(policy.chunk_tokens, requests * longest))
+        tables = build_tables(kernels, captured, Extent(tokens, requests, longest))
+        queues = (settings.replicas or 1) * engine.generation.pipeline_stages
+        return cls(captured, mix, policy, tables, queues, is_drifting)
+
+    @property
+    def engine(self) -> Engine:
+        assert self.captured.engine is not None
+        return self.captured.engine
+
+    @property
+    def device_count(self) -> int:
+        return self.engine.generation.device_count * (self.captured.settings.replicas or 1)
+
+    @property
+    def gpu_share(self) -> float:
+        """What a GPU's pool holds, for each byte in one queue's."""
+        return self.engine.generation.pipeline_stages / self.engine.generation.attention_ranks
+
+    @property
+    def prefix_bytes(self) -> int:
+        """What the shared prefix takes of a GPU's pool."""
+        return self.policy.prefix_tokens * self.engine.paging.bytes_per_token
 
     def times(self, factors: Floats) -> IterationTimes:
-        generation = self.captured.graph.generation
-        assert generation is not None
-        return IterationTimes(self.tables, factors, generation.attention_ranks)
+        return IterationTimes(self.tables, factors, self.engine.generation.attention_ranks)
 
     @property
     def most_in_flight(self) -> int:
@@ -76,7 +98,7 @@ class Server:
         in a wave of equally long requests the count began.
         """
         full = self.most_in_flight
-        first, last = full, 2 * full + max(_LEAST_SATURATING, len(self.mix) if len(self.mix) < _LEAST_REQUESTS else 1000)
+        first, last = full, 2 * full + (_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
         count = last + 3 * full // 2
         run = simulate(load.from_clients(self.mix, count, count), self.policy, times)
         order = np.argsort(run.admitted_s, kind="stable")
@@ -96,7 +118,7 @@ class Server:
             if clients > _MOST_CLIENTS:
                 raise ForerunError(f"At most {_MOST_CLIENTS:,} clients of one replica are simulated. Add --replicas.")
             count = max(2 * clients, min(_MOST_REQUESTS, load.REQUESTS_PER_CLIENT * clients), len(self.mix))
-            return [load.from_clients(self.mix, clients, count)]
+            return [load.from_clients(load.out_of_step(*self.mix[0]) if self.is_drifting else self.mix, clients, count)]
         assert settings.rate
         in_flight = self.most_in_flight * min(1.0, settings.rate / capacity_per_s) ** 2
         count = min(_MOST_REQUESTS, _LEAST_REQUESTS * math.ceil(max(1, _TURNOVERS * in_flight) / _LEAST_REQUESTS))

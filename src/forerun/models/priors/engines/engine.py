@@ -71,7 +71,6 @@ class Engine(ABC):
     quantises_to_fp8: ClassVar[bool] = True  # as it loads a 16-bit checkpoint
     # How it schedules; see `serving.scheduler.Policy`.
     mixes_prefill: ClassVar[bool] = True
-    splits_prompts: ClassVar[bool] = True
     reserves_whole_request: ClassVar[bool] = True  # if not, it preempts when the pool runs out
     # A checkpoint's traits that it does not load, each with the first such release.
     unloadable: ClassVar[Mapping[str, tuple[int, ...]]] = {}

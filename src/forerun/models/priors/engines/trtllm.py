@@ -18,7 +18,6 @@ class TensorRtLlm(Engine):
     least_capability = (8, 0)
     runs_without_cuda = False
     quantises_to_fp8 = False
-    splits_prompts = False
 
     default_share = 0.9
     highest_share = 0.95  # a judgement
@@ -44,13 +43,17 @@ class TensorRtLlm(Engine):
                 f"put `dtype: {self._asked_dtype}` in a YAML file and give it as --config."
             )
 
+    @property
+    def _has_long_prompt(self) -> bool:
+        return max(self.generation.prompt_tokens) > self.chunk_tokens
+
     def _program(self, location: str) -> list[str]:
         return ["trtllm-serve", location]
 
     def _flags(self) -> Flags:
         return {
             "--max_num_tokens": self._raised_chunk_tokens,
-            "--enable_chunked_prefill": max(self.generation.prompt_tokens) > self.chunk_tokens,
+            "--enable_chunked_prefill": self.settings.is_under_load or self._has_long_prompt,
             "--tp_size": self._shards,
             "--kv_cache_dtype": "fp8" if self.generation.kv_bits == 8 else None,
             self.share_flag: self.settings.memory_share,

@@ -121,8 +121,11 @@ class IterationTimes:
         found[Part.HOST_REQUEST] = _HOST_REQUEST_S * requests
         found *= factors[:, None] * steps
         found[Part.PREFILL_ATTENTION] = stretches["chunk_attention_s"]
-        found[Part.LAUNCHES] = stretches["waiting_s"]
-        found[Part.DECODE_ATTENTION] = (stretches["end_s"] - stretches["start_s"] - found.sum(0)).clip(min=0)
+        is_launch_bound = stretches["waiting_s"] > 0  # then its kernels' times do not matter
+        found[: Part.HOST_STEP, is_launch_bound] = 0
+        rest_s = (stretches["end_s"] - stretches["start_s"] - found.sum(0)).clip(min=0)
+        found[Part.LAUNCHES] = rest_s * is_launch_bound
+        found[Part.DECODE_ATTENTION] = rest_s * ~is_launch_bound
         return found
 
     def _decode_attention(self, requests: int, length: float) -> tuple[float, float, int]:

@@ -10,6 +10,8 @@ from forerun.workloads.core.request_trace import RequestTrace
 Mix = tuple[tuple[int, int], ...]  # a prompt's tokens and the new tokens, of each kind of request
 
 REQUESTS_PER_CLIENT = 10  # as serving benchmarks are usually run
+DRIFT = 0.1  # of an answer's length, either way
+_DRIFT_STEPS = 50
 _SEED = 0
 
 
@@ -37,6 +39,15 @@ def from_clients(mix: Mix, clients: int, count: int) -> Requests:
     return Requests([0.0] * min(clients, count), *_drawn(mix, count))
 
 
+def out_of_step(prompt_tokens: int, new_tokens: int) -> Mix:
+    """Return requests whose answers are a little shorter or longer, and as long on average.
+
+    Real clients drift apart. With answers of exactly one length, those that start together would stay together.
+    """
+    shifts = [round(new_tokens * DRIFT * place / _DRIFT_STEPS) for place in range(-_DRIFT_STEPS, _DRIFT_STEPS + 1)]
+    return tuple((prompt_tokens, new_tokens + shift) for shift in shifts)
+
+
 def from_trace(trace: RequestTrace, queues: int) -> list[Requests]:
     """Return the requests of each queue, when they take turns at a trace's."""
     columns = (trace.arrival_s, trace.seq, trace.new_tokens)
@@ -45,10 +56,10 @@ def from_trace(trace: RequestTrace, queues: int) -> list[Requests]:
 
 
 def _drawn(mix: Mix, count: int) -> tuple[list[int], list[int]]:
-    """Each kind comes up as often as any other, in a shuffled order."""
+    """Evenly spaced through the mix, so that few requests have its mean too, and then shuffled."""
     generator = random.Random(_SEED + 1)
-    rounds, rest = divmod(count, len(mix))
-    drawn = [*mix * rounds, *generator.sample(mix, rest)]
+    ordered = sorted(mix, key=sum)
+    drawn = [ordered[(2 * place + 1) * len(mix) // (2 * count)] for place in range(count)]
     if len(mix) > 1:
         generator.shuffle(drawn)
     return [prompt for prompt, _ in drawn], [new for _, new in drawn]

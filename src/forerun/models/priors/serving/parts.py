@@ -23,3 +23,6 @@ class Part(IntEnum):
 
 
 TOKEN_PARTS = slice(Part.DECODE_PRODUCT, Part.DECODE_ATTENTION)  # these depend only on the count of tokens
+KERNEL_PARTS = tuple(Part)[: Part.HOST_STEP]
+DECODE_PARTS, PREFILL_PARTS = KERNEL_PARTS[::2], KERNEL_PARTS[1::2]
+HOST_PARTS = tuple(Part)[Part.HOST_STEP :]

@@ -6,7 +6,7 @@ from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving.scheduler import Policy
 
 
-def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int) -> Policy:
+def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int, longest: int) -> Policy:
     """Return the policy of one of an engine's queues.
 
     Data-parallel ranks run in step, so they are one queue with all their room. A pipeline keeps a batch in flight for
@@ -30,7 +30,6 @@ def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int) -> Poli
         return needed_bytes + (whole_layers_bytes * length - shared_bytes if engine.reserves_whole_request else 0)
 
     # A request that runs alone is always given room: the verdict says whether it has any.
-    longest = engine.request_tokens
     pool_bytes = ranks * (engine.pool_bytes - whole_layers_bytes * prefix_tokens) / stages
     return Policy(
         max_requests=max(1, ranks * engine.max_requests // stages),
@@ -41,6 +40,5 @@ def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int) -> Poli
         token_bytes=token_bytes,
         prefix_tokens=prefix_tokens,
         mixes_prefill=engine.mixes_prefill,
-        splits_prompts=engine.splits_prompts,
         schedules_ahead=engine.schedules_ahead,
     )

@@ -40,7 +40,6 @@ class Policy(NamedTuple):
     token_bytes: float
     prefix_tokens: int = 0  # of each prompt, which are in the cache already
     mixes_prefill: bool = True  # if not, decoding waits while there is a prompt to read
-    splits_prompts: bool = True  # to fill an iteration; if not, only those that are longer than a whole one
     schedules_ahead: bool = False  # it chooses an iteration's requests as the one before starts
 
 
@@ -154,8 +153,6 @@ class _Scheduler:
             unread = self._to_read[request] - shared
             needed_bytes = self._held_bytes(request, self._to_read[request] + 1)
             if self._cache_bytes + needed_bytes + policy.token_bytes * decodes > policy.pool_bytes:
-                break
-            if budget < unread <= policy.chunk_tokens and not policy.splits_prompts:
                 break
             self._cache_bytes += needed_bytes
             prefilling[waiting.popleft()] = shared
