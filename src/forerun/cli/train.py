@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_TRIALS = 10_000
 _INTERRUPTED = 130
-_TITLES = {"flops": "FLOPs", "lut": "Look-up table"}
+_TITLES = {"mfu": "MFU", "flops": "FLOPs", "lut": "Look-up table"}
 
 
 def train(
@@ -29,7 +29,7 @@ def train(
         str | None,
         option(
             "NAME",
-            "With --table: mlp (default), trees, forest, gnn, transformer, or a baseline. "
+            "With --table: mlp (default), trees, forest, gnn, transformer, training (for jobs), or a baseline. "
             "With --target: attention (default), trees, forest, or transformer for traces.",
         ),
     ] = None,

@@ -1,13 +1,16 @@
 """A collective's time. Within a node it is learned from NCCL's own timings; a network follows from its rate."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.models.core.card import Errors
 from forerun.models.priors.training.links import Group, is_fabric
+from forerun.models.priors.training.streams import Floats
 from forerun.models.priors.training.transfers import ALL_REDUCE
 
 FABRIC, PCIE = LINK_KINDS = ("fabric", "pcie")
@@ -17,21 +20,24 @@ _NETWORK_SHARE = 0.8
 _NETWORK_HOP_S = 4e-6
 
 
-class Message(NamedTuple):
-    """A collective. Each field is a number, or an array with an entry for each of many."""
+class Messages(NamedTuple):
+    """Collectives, with an entry for each."""
 
-    is_all_reduce: Any  # or else half of one: an all-gather or a reduce-scatter
-    bytes: Any  # of the whole buffer
-    ranks: Any
-
-    @property
-    def sent_bytes(self) -> Any:
-        """What each GPU sends round a ring."""
-        return (1 + self.is_all_reduce) * self.bytes * (self.ranks - 1) / self.ranks
+    is_all_reduce: NDArray[np.bool_]  # or else half of one: an all-gather or a reduce-scatter
+    bytes: Floats  # of the whole buffer
+    ranks: Floats
+    ranks_in_node: Floats
 
     @property
-    def steps(self) -> Any:
-        return (1 + self.is_all_reduce) * (self.ranks - 1)
+    def sent_bytes(self) -> Floats:
+        """What each GPU sends."""
+        return np.where(self.is_all_reduce, 2.0, 1.0) * self.bytes * (self.ranks - 1) / self.ranks
+
+    @property
+    def steps(self) -> Floats:
+        """The hops that follow one another. NCCL all-reduces between nodes up and down a tree, and not round a ring."""
+        tree_depth = np.ceil(np.log2(self.ranks / self.ranks_in_node))
+        return np.where(self.is_all_reduce, 2 * (self.ranks_in_node - 1 + tree_depth), self.ranks - 1)
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,13 @@ class LinkConstants:
     all_reduce_gain: float = 1.0  # on that share
     per_halving_of_ranks: float = 1.0  # likewise
 
-    def time_s(self, message: Message, ranks_in_node: Any, link_gb_s: Any) -> Any:
-        halvings = np.log2(MEASURED_RANKS[-1] / np.minimum(ranks_in_node, MEASURED_RANKS[-1]))
-        share = self.share * self.all_reduce_gain**message.is_all_reduce * self.per_halving_of_ranks**halvings
-        moving_us = message.sent_bytes / (1e3 * link_gb_s * share)
-        return 1e-6 * (self.start_us + self.step_us * message.steps + np.sqrt(self.ramp_us * moving_us) + moving_us)
+    def times_s(self, messages: Messages, link_gb_s: float | Floats) -> Floats:
+        halvings = np.log2(MEASURED_RANKS[-1] / np.minimum(messages.ranks_in_node, MEASURED_RANKS[-1]))
+        gain = np.where(messages.is_all_reduce, self.all_reduce_gain, 1.0)
+        share = self.share * gain * self.per_halving_of_ranks**halvings
+        moving_us = messages.sent_bytes / (1e3 * link_gb_s * share)
+        total_us: Floats = self.start_us + self.step_us * messages.steps + np.sqrt(self.ramp_us * moving_us) + moving_us
+        return 1e-6 * total_us
 
 
 @dataclass(frozen=True)
@@ -66,12 +74,15 @@ class CollectiveLaw:
             return None
         return self.errors[errors_key(link_kind(link_gb_s), ranks_in_node)]
 
-    def times_s(self, kind: Any, size_bytes: Any, group: Group, link_gb_s: float) -> tuple[Any, Any]:
+    def times_s(
+        self, kinds: str | NDArray[np.str_], sizes_bytes: Floats, group: Group, link_gb_s: float
+    ) -> tuple[Floats, Floats]:
         """Return the times that the node's links and the network each take. A ring runs at the pace of the slower."""
-        message = Message(kind == ALL_REDUCE, size_bytes, group.ranks)
-        node_s = self.constants[link_kind(link_gb_s)].time_s(message, group.ranks_in_node, link_gb_s)
+        ranks, ranks_in_node = np.array(group.ranks, float), np.array(group.ranks_in_node, float)
+        messages = Messages(np.asarray(kinds == ALL_REDUCE), sizes_bytes, ranks, ranks_in_node)
+        node_s = self.constants[link_kind(link_gb_s)].times_s(messages, link_gb_s)
         node_s *= self.fabric_factors.get(fabric_key(link_gb_s), 1.0) * (group.ranks_in_node > 1)
-        network_s = message.steps * _NETWORK_HOP_S + message.sent_bytes / (1e9 * _NETWORK_SHARE * group.network_gb_s)
+        network_s = messages.steps * _NETWORK_HOP_S + messages.sent_bytes / (1e9 * _NETWORK_SHARE * group.network_gb_s)
         return node_s, network_s * group.spans_nodes
 
     def to_dict(self) -> dict[str, Any]:
@@ -80,13 +91,16 @@ class CollectiveLaw:
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "CollectiveLaw":
         constants = {kind: LinkConstants(**record["constants"][kind]) for kind in LINK_KINDS}
-        if not all(0 < value < np.inf for each in constants.values() for value in asdict(each).values()):
-            raise ValueError("a collective's constant is malformed")
         errors = {
             key: Errors(**record["errors"][key])
             for key in (errors_key(kind, n) for kind in LINK_KINDS for n in MEASURED_RANKS)
         }
-        return cls(constants, {key: float(factor) for key, factor in dict(record["fabric_factors"]).items()}, errors)
+        fabric_factors = {key: float(factor) for key, factor in dict(record["fabric_factors"]).items()}
+        ends = [end for each in errors.values() for end in (each.low, each.high)]
+        fitted = [value for each in constants.values() for value in asdict(each).values()]
+        if not all(0 < value < math.inf for value in (*fitted, *fabric_factors.values(), *ends)):
+            raise ValueError("a collective's constant is malformed")
+        return cls(constants, fabric_factors, errors)
 
 
 def fabric_key(link_gb_s: float) -> str:

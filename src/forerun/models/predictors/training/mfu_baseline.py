@@ -11,15 +11,23 @@ from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Card
 from forerun.models.core.costs import LATENCY
-from forerun.models.core.interface import Cost, Estimate
+from forerun.models.core.interface import Basis, Cost, Estimate
+
+
+def require_language_model(captured: CapturedStep) -> None:
+    """Refuse a step that neither family of jobs can learn from."""
+    if not captured.graph.step.tokens or captured.settings.mode != "train":
+        raise ForerunError(
+            "The training and mfu families learn only from the training of language models. Leave other rows out. "
+            "`forerun calibrate` takes any model's plain steps, and its jobs then follow from those."
+        )
 
 
 def peak_ms(captured: CapturedStep) -> float:
     """Return an optimiser step's time if its 6 x parameters x tokens FLOPs ran at the GPUs' 16-bit peak."""
+    require_language_model(captured)
     step, layout = captured.graph.step, captured.settings.layout
-    if not step.tokens or step.mode != "train":
-        raise ForerunError("The mfu family predicts only the training of language models. Choose another.")
-    flops = 6 * step.parameters * step.tokens * layout.all_passes
+    flops = 6 * step.parameters * (step.tokens or 0) * layout.all_passes
     peaks = captured.device.peak_tflops
     return flops / (layout.devices * peaks.get("fp16", peaks["fp32"]) * 1e9)
 
@@ -38,7 +46,7 @@ class MfuPredictor:
         share = dict(zip(self.card.devices, self.shares.tolist(), strict=True)).get(name, float(self.shares.mean()))
         errors = min(self.card.regimes, key=lambda regime: regime.device != name).errors
         value = peak_ms(captured) / share
-        basis: Any = "learned" if name in self.card.devices else "extrapolated"
+        basis: Basis = "learned" if name in self.card.devices else "extrapolated"
         return Estimate({LATENCY: Cost(value, value * errors.low, value * errors.high, basis)})
 
     def arrays(self) -> dict[str, NDArray[Any]]:

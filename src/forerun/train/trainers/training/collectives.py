@@ -19,7 +19,7 @@ from forerun.models.predictors.training.collective_law import (
     MEASURED_RANKS,
     CollectiveLaw,
     LinkConstants,
-    Message,
+    Messages,
     errors_key,
     fabric_key,
     link_kind,
@@ -90,7 +90,8 @@ def _long(rows: Iterable[Timed]) -> list[Timed]:
 
 def _log_errors(constants: LinkConstants, rows: Sequence[Timed]) -> Floats:
     link_gb_s, is_all_reduce, size_bytes, ranks, time_s = np.array([each[1:] for each in rows], float).T
-    errors: Floats = np.log(time_s / constants.time_s(Message(is_all_reduce, size_bytes, ranks), ranks, link_gb_s))
+    messages = Messages(is_all_reduce.astype(bool), size_bytes, ranks, ranks)  # each row is of one node
+    errors: Floats = np.log(time_s / constants.times_s(messages, link_gb_s))
     return errors
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun._util.progress import Progress
 from forerun.errors import ForerunError
@@ -18,7 +19,7 @@ from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.training.collective_law import CollectiveLaw
 from forerun.models.predictors.training.intervals import tuning_of
 from forerun.models.predictors.training.job_prior import JobPrior
-from forerun.models.predictors.training.mfu_baseline import MfuPredictor, peak_ms
+from forerun.models.predictors.training.mfu_baseline import MfuPredictor, peak_ms, require_language_model
 from forerun.models.predictors.training.predictor import TrainingPredictor
 from forerun.models.predictors.training.terms import Term, as_corrected, is_like_the_rows, list_terms
 from forerun.models.storage import load_predictor
@@ -31,6 +32,8 @@ from forerun.train.trainers.training.collectives import fit_law, read_collective
 from forerun.train.trainers.training.weights import Job, linearised_at_best
 from forerun.train.trainers.whole_step import Sample, load_samples
 from forerun.workloads.core.front_ends import front_end_for
+
+_Kept = NDArray[np.bool_]  # for each sample, whether a fit sees it
 
 
 class _Scheduled(NamedTuple):
@@ -62,9 +65,9 @@ def train_jobs(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> 
         for each in samples
     ]
     problem = linearised_at_best(jobs, recipe.options, progress)
-    weights = problem.solved(np.ones(len(jobs)), recipe.options)
+    weights = problem.solved(np.ones(len(jobs), bool), recipe.options)
 
-    def left_out(is_kept: Any) -> list[float]:
+    def left_out(is_kept: _Kept) -> list[float]:
         others = problem.solved(is_kept, recipe.options)
         return [1e3 * jobs[place].predicted_s(others) for place in np.flatnonzero(~is_kept)]
 
@@ -82,11 +85,11 @@ def train_mfu(recipe: Recipe, rows: Rows, split: Split, progress: Progress) -> M
     shares = ideal_ms / [each.row.costs[LATENCY] for each in samples]
     devices = np.array([each.row.device for each in samples])
 
-    def median(device: str, is_kept: Any) -> float:
+    def median(device: str, is_kept: _Kept) -> float:
         is_own = is_kept & (devices == device)
         return float(np.median(shares[is_own if is_own.any() else is_kept]))
 
-    def left_out(is_kept: Any) -> list[float]:
+    def left_out(is_kept: _Kept) -> list[float]:
         return [ideal_ms[place] / median(devices[place], is_kept) for place in np.flatnonzero(~is_kept)]
 
     card = _card(recipe, rows, split, samples, left_out)
@@ -106,6 +109,7 @@ def _kernel_predictor() -> AdditivePredictor:
 
 
 def _summary(law: CollectiveLaw, captured: CapturedStep) -> _Scheduled:
+    require_language_model(captured)
     corrects = is_like_the_rows(captured)
     terms = list(list_terms(captured, corrects))
     captured = as_corrected(captured) if corrects else captured
@@ -123,7 +127,7 @@ def _at_peak(captured: CapturedStep) -> _AtPeak:
 
 
 def _card(
-    recipe: Recipe, rows: Rows, split: Split, samples: Sequence[Sample[Any]], left_out: Callable[[Any], list[float]]
+    recipe: Recipe, rows: Rows, split: Split, samples: Sequence[Sample[Any]], left_out: Callable[[_Kept], list[float]]
 ) -> Card:
     """Each model is left out in turn. `left_out` takes which samples are kept, and predicts the others."""
     groups = np.array([each.row.group for each in samples])

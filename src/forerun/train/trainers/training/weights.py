@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun._util.progress import Progress
 from forerun.models.predictors.training.job_prior import JobPrior
@@ -41,7 +42,7 @@ class Linearised(NamedTuple):
     targets: Floats  # what the slopes times the weights should come to
     importance: Floats
 
-    def solved(self, is_kept: Floats, options: JobOptions) -> dict[str, float]:
+    def solved(self, is_kept: NDArray[np.bool_], options: JobOptions) -> dict[str, float]:
         """Return the weights that fit the jobs that are kept, with the least absolute error, under a pull to 0."""
         pulls = options.pull / self.spreads**2
         weights: Floats = np.zeros(len(self.names))
@@ -65,7 +66,7 @@ def linearised_at_best(jobs: Sequence[Job], options: JobOptions, progress: Progr
         problem = Linearised(
             names, np.array([spreads[name] for name in names]), np.array(slopes), np.array(targets), importance
         )
-        best = problem.solved(np.ones(len(jobs)), options)
+        best = problem.solved(np.ones(len(jobs), bool), options)
         weights = {name: _STRIDE * best[name] + (1 - _STRIDE) * weights.get(name, 0.0) for name in names}
         progress("Fitting jobs", done, options.steps)
     return problem
