@@ -58,6 +58,17 @@ def test_a_link_shows_the_command_lines_answer(page, server, forerun_cli):
     expect(page.locator("#answer h2")).to_contain_text("on l4")
 
 
+def test_a_training_job_shows_its_totals_and_its_split(page, server, forerun_cli):
+    job = {"mode": "train", "batch": 4096, "devices": 16, "sharding": "fsdp", "accumulate": 4, "samples": "1B"}
+    page.goto(link(server, model="chain:mlp(widths=4096x4096x4096x10)", device="h100-sxm", price_per_hour=2.5, **job))
+    expect(page.locator("#answer h2")).to_contain_text("on 16 x h100-sxm")
+    answer = forerun_cli(*shlex.split(page.inner_text("pre"))[1:], "--json").json
+    for name in ("hours", "price", "energy_kwh"):
+        expect(figure(page, name)).to_contain_text(significant(answer["costs"][name]["value"]))
+    exposed = page.get_by_role("row", name="exposed communication")
+    expect(exposed).to_contain_text(f"{significant(answer['job']['split_ms']['communication'])} ms")
+
+
 def test_it_works_by_keyboard_alone(page, server):
     def tab_to(selector):
         for _ in range(30):

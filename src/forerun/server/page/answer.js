@@ -13,6 +13,7 @@ const BASES = {
 };
 const VERDICTS = { fits: ["Fits", "good"], tight: ["Tight", "doubt"], "does not fit": ["Does not fit", "bad"] };
 const LIMITS = { compute: "compute", memory: "memory", launches: "kernel launches", bubble: "pipeline bubble" };
+const STEP_PARTS = { compute: "compute", communication: "exposed communication", bubble: "pipeline bubble", optimizer: "optimiser" };
 const UPLOAD = /^upload:\w+\//;
 
 export function answerParts({ prediction, title, layers, memory, roofline }, comparison, row, onShow) {
@@ -27,6 +28,7 @@ export function answerParts({ prediction, title, layers, memory, roofline }, com
     chip && chipUse(prediction),
     prediction.engine && engineBudget(prediction),
     comparison && (chip ? chips : devices)(comparison, prediction.device, onShow),
+    isSplit(prediction) && stepSplit(prediction),
     charts && element("div", { class: "pair" }, charts),
     chip ? designLayers(chip) : layers.length && costliestLayers(layers, prediction),
     prediction.assumptions.length && section("Assumptions", list(prediction.assumptions, "notes")),
@@ -70,6 +72,17 @@ function engineBudget({ engine, settings }) {
   ];
   const cards = facts.map(([label, value]) => element("div", {}, element("dt", {}, label), element("dd", {}, element("b", {}, value))));
   return section(`To start ${engine.stack}`, element("pre", { id: "engine-command" }, engine.command), element("dl", { class: "figures" }, cards));
+}
+
+const isSplit = ({ job, settings }) => job && (settings.devices > 1 || settings.accumulate > 1 || settings.offload);
+
+function stepSplit({ job, costs: { latency_ms: { value: totalMs } } }) {
+  const rows = Object.entries(job.split_ms).filter(([, ms]) => ms).map(([part, ms]) => ({
+    cells: [STEP_PARTS[part], bar({ value: ms }, totalMs), `${significant(ms)} ms`, percent(ms / totalMs)],
+  }));
+  const steps = job.steps ? `, and the job ${counted(job.steps)} steps` : "";
+  return section("Where a step's time goes", table([["Part"], ["", "drawn"], ["Time", "number"], ["Share", "number"]], rows),
+    note(`A step takes ${counted(job.global_batch)} samples${steps}.`));
 }
 
 function throughputOf({ throughput, costs: { latency_ms: latency } }) {
