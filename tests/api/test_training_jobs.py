@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -255,8 +256,80 @@ def test_a_saved_graph_answers_for_any_layout(job, model, tmp_path, precision):
     expected = job(precision=precision, **question)
     assert answer.memory.split_bytes["weights"] == pytest.approx(expected.memory.split_bytes["weights"], rel=0.02)
     assert latency(answer) == pytest.approx(latency(expected), rel=1e-6 if precision == "bf16" else 0.25)
+    assert any("autocast's casts" in each for each in answer.warnings) == (precision == "amp-bf16")
     with pytest.raises(forerun.ForerunError, match="does not record --tensor-parallel"):
         forerun.capture(model, out=tmp_path / "other", mode="train", tensor_parallel=2)
+
+
+def test_autocasts_graph_holds_the_sharded_step_in_its_interval_and_names_the_exact_way(job, model, tmp_path):
+    question = {"mode": "train", "device": "h100", "devices": 8, "sharding": "zero1", "precision": "amp-bf16"}
+    captured = {"mode": "train", "device": "h100", "seq": SEQ, "batch": 4}
+    autocast = forerun.capture(model, out=tmp_path / "autocast", precision="amp-bf16", **captured)
+    narrow = forerun.capture(model, out=tmp_path / "narrow", precision="bf16", **captured)
+    expected_ms = latency(job(**question))
+    cost = forerun.predict(autocast, **question).costs["latency_ms"]
+    assert cost.low < expected_ms < cost.value and cost.basis == "extrapolated"
+    assert latency(forerun.predict(narrow, **question)) == pytest.approx(expected_ms)
+
+
+def test_a_saved_graph_refuses_what_its_model_does(model, tmp_path):
+    saved = forerun.capture(model, out=tmp_path / "m", mode="train", weight_bits=4, lora_rank=8, device="h100")
+    with pytest.raises(forerun.ForerunError, match="needs 16-bit activations"):
+        forerun.predict(saved, device="h100", mode="train", precision="fp8")
+
+
+def test_ddp_on_many_nodes_pays_for_a_trees_hops_and_not_a_rings(job):
+    # From 8 nodes to 512, each GPU sends 1.6% more bytes.
+    few, many = (job(batch=1, devices=count).split_ms["communication"] for count in (64, 4096))
+    assert few < many < 2 * few
+
+
+@pytest.mark.parametrize("layout", [{"tensor_parallel": 2}, {"pipeline_parallel": 2, "accumulate": 8}])
+def test_model_parallelism_in_plain_pytorch_is_extrapolated(job, layout):
+    assert job(device="a100", devices=2).costs["latency_ms"].basis == "learned"
+    answer = job(device="a100", **layout)
+    assert answer.costs["latency_ms"].basis == "extrapolated"
+    assert any("only under --runtime megatron" in each for each in answer.warnings)
+
+
+def test_the_8_bit_optimiser_is_no_quicker_than_its_traffic(job):
+    answer = job(device="l4", precision="amp-bf16", optimizer="adamw-8bit")
+    # It reads a float32 gradient, and rewrites a float32 weight and two moments of a byte.
+    assert answer.split_ms["optimizer"] > 1e3 * PARAMETERS * (4 + 2 * 4 + 2 * 2) / 300e9
+    with pytest.raises(forerun.ForerunError, match="adamw-8bit is modelled only on GPUs"):
+        job(device="jetson-orin-nano-a78", precision="fp32", optimizer="adamw-8bit")
+
+
+def test_boards_train_together_over_a_network(job):
+    answer = job(device="jetson-agx-orin-64gb", devices=2, network_gb_s=0.125)
+    assert answer.layout.nodes == 2
+    assert answer.split_ms["communication"] + answer.split_ms["compute"] > 1e3 * 2 * PARAMETERS / 0.125e9
+    with pytest.raises(forerun.ForerunError, match="Leave out --devices-per-node"):
+        job(device="jetson-agx-orin-64gb", devices=2, devices_per_node=2)
+
+
+def test_fp8_is_refused_where_no_layer_would_run_in_it():
+    with pytest.raises(forerun.ForerunError, match="fp8 needs linear layers in numbered blocks"):
+        forerun.predict(
+            nn.Sequential(nn.Conv2d(8, 8, 3)), meta(2, 8, 9, 9), device="h100", mode="train", precision="fp8"
+        )
+
+
+def test_a_jobs_size_leaves_its_step_to_a_users_predictor():
+    predictor = Path(__file__).parents[1] / "formats" / "v3" / "mlp"
+    question = {"device": "t4", "mode": "train", "batch": 4096, "predictor": predictor}
+    plain, sized, leaner = (
+        forerun.predict("chain:mlp(widths=4096x4096x10)", **question, **more).costs
+        for more in ({}, {"samples": 10**6}, {"optimizer": "adamw-8bit"})
+    )
+    assert {name: sized[name] for name in plain} == plain
+    # It learned memory from plain steps, which says nothing of another optimiser's.
+    assert (
+        leaner["memory_bytes"]
+        == forerun.predict(
+            "chain:mlp(widths=4096x4096x10)", **question | {"predictor": None}, optimizer="adamw-8bit"
+        ).costs["memory_bytes"]
+    )
 
 
 def test_the_plot_draws_each_stages_timeline(job, tmp_path):
@@ -315,6 +388,9 @@ def test_fit_gives_remedies_for_the_batch_that_was_asked_about(forerun_cli, mode
         answer = forerun_cli("predict", model, *question, *shlex.split(remedy.flags), "--json").json
         assert (answer["verdict"], answer["job"]["global_batch"] / answer["job"]["replicas"]) == ("fits", 8)
         assert answer["throughput"]["samples_per_s"] == pytest.approx(remedy.samples_per_s.value)
+    offloading = next(remedy for remedy in found.remedies if remedy.flags == "--offload optimizer")
+    assert offloading.host_memory_bytes.value == pytest.approx(8 * PARAMETERS, rel=0.01)
+    assert "Host's memory" in str(found)
 
 
 def test_fit_says_so_when_the_batch_that_was_asked_about_fits():

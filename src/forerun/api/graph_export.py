@@ -47,7 +47,7 @@ def save_graph(query: Query, settings: Settings, out: str | os.PathLike[str]) ->
     """Capture one step, and write its graph with the question that it answers."""
     if query.source.runtime:
         raise ForerunError("An MLIR program is a graph already. Ask about the file itself.")
-    later = [flag for flag in settings.beyond_plain_step() if flag != "--weight-bits"]
+    later = settings.applied_after_capture()
     later += [flag_name(name) for name in _APPLIED_LATER if getattr(settings, name)]
     if settings.runs_under.captured_as:
         later.append(f"--runtime {settings.runtime}")

@@ -16,6 +16,7 @@ from forerun.models.core.feature_schema import KERNELS
 from forerun.models.core.interface import Cost, Estimate, Predictor, Timing
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.generation import estimate_workload, representative_steps
+from forerun.models.predictors.training.mfu_baseline import MfuPredictor
 from forerun.models.predictors.training.predictor import BUBBLE
 from forerun.models.priors.memory.platform import usable_bytes
 from forerun.models.priors.training.streams import COMMUNICATION
@@ -25,7 +26,7 @@ from forerun.results.prediction import Prediction
 from forerun.results.training import TrainingPrediction
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, FP32
-from forerun.workloads.core.settings import FLASH_ATTENTION, Settings, flag_name
+from forerun.workloads.core.settings import ADAMW_8BIT, FLASH_ATTENTION, Settings, flag_name
 from forerun.workloads.frontends import Source
 
 if TYPE_CHECKING:
@@ -58,6 +59,10 @@ class KernelBackend(Backend):
             raise ForerunError("--cudnn-benchmark only applies to PyTorch on a GPU. Leave it out.")
         if device.is_only_gpu and (settings.tensor_parallel or 1) > 1:
             raise ForerunError(f"{device.name} is the only GPU of its machine. Leave out --tensor-parallel.")
+        if device.is_only_gpu and (settings.devices_per_node or 1) > 1:
+            raise ForerunError(f"{device.name} is the only GPU of its machine. Leave out --devices-per-node.")
+        if device.platform.runs_on_host and settings.optimizer == ADAMW_8BIT:
+            raise ForerunError(f"{ADAMW_8BIT} is modelled only on GPUs, and {device.name} is none. Choose another.")
         if settings.offload and (device.host_gib or not device.platform.has_own_memory):
             raise ForerunError(f"{device.name} shares the host's memory, so nothing is gained. Leave out --offload.")
         if settings.attention == FLASH_ATTENTION:
@@ -77,7 +82,10 @@ class KernelBackend(Backend):
         if settings.has_master_weights:  # the graph's own precision is that of the narrow copy
             filled = replace(filled, precision=settings.precision)
         layout = filled.layout
-        return replace(filled, devices=layout.devices, sharding=layout.sharding) if layout.devices > 1 else filled
+        if layout.devices == 1:
+            return filled
+        devices_per_node = 1 if device.is_only_gpu else filled.devices_per_node
+        return replace(filled, devices=layout.devices, sharding=layout.sharding, devices_per_node=devices_per_node)
 
     def estimate(self, captured: CapturedStep, predictors: "PredictorSet") -> Estimates:
         if captured.graph.generation:
@@ -85,10 +93,10 @@ class KernelBackend(Backend):
             return Estimates(memory=memory, latency=estimate_workload(predictors.latency, captured))
         chosen = predictors.chosen
         timer: Predictor = predictors.training if captured.settings.mode == "train" else predictors.latency
+        if isinstance(chosen, MfuPredictor):
+            raise ForerunError("The mfu family is a baseline for the leaderboard. Choose another --predictor.")
         if not captured.device.has_data_sheet:  # the shipped predictors would answer for its placeholder figures
             return Estimates(whole=(timer if chosen is predictors.latency else chosen).estimate(captured))
-        if chosen.card.family == "mfu":
-            raise ForerunError("The mfu family is a baseline for the leaderboard. Choose another --predictor.")
         latency = timer.estimate(captured)
         utilisation = _while_busy(predictors.utilisation.estimate(captured), latency)
         estimates = Estimates(latency=latency, memory=predictors.memory.estimate(captured), utilisation=utilisation)

@@ -100,9 +100,12 @@ def _topology(captured: CapturedStep) -> str:
     if layout.nodes == 1:
         return f"The GPUs are in one node, linked by {within} each way. Memory is the fullest one's."
     source = "" if captured.settings.network_gb_s else ", as is usual for this card (set it with --network-gb-s)"
+    nodes = f"There are {layout.nodes:,} nodes of {layout.devices_per_node} GPUs, linked by {within} within a node"
+    if layout.devices_per_node == 1:
+        nodes = f"There are {layout.nodes:,} nodes of one GPU"
     return (
-        f"There are {layout.nodes:,} nodes of {layout.devices_per_node} GPUs, linked by {within} within a node. Each "
-        f"node has {significant(links.network_gb_s)} GB/s each way to the others{source}. Memory is the fullest GPU's."
+        f"{nodes}. Each node has {significant(links.network_gb_s)} GB/s each way to the others{source}. "
+        "Memory is the fullest GPU's."
     )
 
 
@@ -119,6 +122,8 @@ def _recipe_notes(captured: CapturedStep) -> Iterator[str]:
         yield note
     if settings.precision == "fp8":
         yield "The linear layers of the numbered blocks multiply in fp8, and cast their factors in every pass."
+        if "_grouped_mm" in captured.operators.kinds:
+            yield "The experts stay in 16 bits."
     if settings.optimizer == ADAMW_8BIT:
         yield "AdamW is that of bitsandbytes, whose two moments take 8 bits each."
     if settings.loss:

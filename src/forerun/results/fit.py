@@ -21,6 +21,7 @@ class Remedy:
     memory_bytes: Cost
     verdict: Verdict
     samples_per_s: Cost | None = None  # of a training step that can run, over all its GPUs
+    host_memory_bytes: Cost | None = None  # of one node, if it offloads. The verdict is only the GPU's.
 
     @property
     def flags(self) -> str:
@@ -93,11 +94,13 @@ class Fit:
 
     def _remedy_lines(self) -> list[str]:
         trains = any(remedy.samples_per_s for remedy in self.remedies)
-        rows = [["With", "Memory", "", "Samples/s" if trains else ""]]
+        offloads = any(remedy.host_memory_bytes for remedy in self.remedies)
+        rows = [["With", "Memory", "", "Samples/s" if trains else "", "Host's memory" if offloads else ""]]
         for remedy in self.remedies:
             rate = significant(remedy.samples_per_s.value) if remedy.samples_per_s else ""
-            rows.append([remedy.flags, in_binary_units(remedy.memory_bytes.value), remedy.verdict, rate])
-        lines = ["", *align_columns(rows, right=(1, 3), indent="  ")] if self.remedies else []
+            on_host = in_binary_units(remedy.host_memory_bytes.value) if remedy.host_memory_bytes else ""
+            rows.append([remedy.flags, in_binary_units(remedy.memory_bytes.value), remedy.verdict, rate, on_host])
+        lines = ["", *align_columns(rows, right=(1, 3, 4), indent="  ")] if self.remedies else []
         if all(remedy.verdict == "does not fit" for remedy in self.remedies):
             lines += ["", "No change that Forerun knows of makes it fit."]
         return lines

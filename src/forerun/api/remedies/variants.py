@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forerun.api.query import Query
+from forerun.data.costs import HOST_MEMORY
 from forerun.devices import Device, catalogue
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
@@ -48,7 +49,11 @@ def as_remedy(query: Query, variant: Variant) -> Remedy:
         samples = captured.graph.step.batch * captured.settings.layout.all_passes
         rate = query.predictors.training.estimate(captured).costs[LATENCY].inverse(1e3 * samples)
     return Remedy(
-        change=variant.change, memory_bytes=estimate.costs["memory_bytes"], verdict=verdict, samples_per_s=rate
+        change=variant.change,
+        memory_bytes=estimate.costs["memory_bytes"],
+        verdict=verdict,
+        samples_per_s=rate,
+        host_memory_bytes=estimate.costs.get(HOST_MEMORY),
     )
 
 

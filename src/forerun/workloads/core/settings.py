@@ -4,7 +4,7 @@ Flags, help, a table's columns, the OpenAPI description and the web page's form 
 `Settings`. `forerun --help` imports this module, so it imports nothing slow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -288,7 +288,7 @@ class Settings:
         else:
             settings._check_step()
         if settings.mode == "train":
-            settings._check_training()
+            settings.check_training()
         return settings
 
     def _specs_in_use(self) -> dict[str, SettingSpec]:
@@ -334,7 +334,8 @@ class Settings:
                 f"{unsuited[0]} only applies to generating tokens. Add --mode generate, or leave it out."
             )
 
-    def _check_training(self) -> None:
+    def check_training(self) -> None:
+        """Refuse the settings of a training job that do not go together."""
         layout = self.layout  # it refuses sizes that do not divide the GPUs
         if self.weight_bits and not self.lora_rank:
             raise ForerunError("Narrow weights cannot be trained. For QLoRA, add --lora-rank, like --lora-rank 16.")
@@ -412,16 +413,23 @@ class Settings:
 
     def beyond_plain_step(self) -> list[str]:
         """Return the flags with which a training step is more than one GPU's run of the model as it is written."""
+        return self._training_flags((*(name for name in _AFTER_CAPTURE if name not in _AROUND_STEPS), "weight_bits"))
+
+    def applied_after_capture(self) -> list[str]:
+        """Return the flags of a training job that its graph does not record."""
+        return self._training_flags(_AFTER_CAPTURE)
+
+    def _training_flags(self, names: Iterable[str]) -> list[str]:
+        """Return the flags of those that are in use, and then each choice that only a job has."""
         if self.mode != "train":
             return []
-        names = (*JOB_SETTINGS, "tensor_parallel", "weight_bits")
         flags = [flag_name(name) for name in names if getattr(self, name) not in (None, 1)]
         values = {"optimizer": ADAMW_8BIT, "precision": "fp8", "runtime": MEGATRON.name}
         return flags + [f"{flag_name(name)} {value}" for name, value in values.items() if getattr(self, name) == value]
 
     def require_measurable(self) -> None:
         """Refuse a training step that Forerun predicts and does not run."""
-        if flags := self.beyond_plain_step():
+        if flags := self._training_flags((*_AFTER_CAPTURE, "weight_bits")):
             raise ForerunError(f"Only one device's plain step can be measured. Leave out {' and '.join(flags)}.")
 
     @property
@@ -437,7 +445,7 @@ class Settings:
         if self.mode != "train":
             return settings
         optimizer = FUSED_ADAMW if self.optimizer == ADAMW_8BIT else self.optimizer
-        later: dict[str, Any] = dict.fromkeys((*JOB_SETTINGS, "tensor_parallel"))
+        later: dict[str, Any] = dict.fromkeys(_AFTER_CAPTURE)
         runtime = self.runs_under.captured_as or self.runtime
         return replace(settings, **later, optimizer=optimizer, runtime=runtime)
 
@@ -475,6 +483,9 @@ JOB_SETTINGS = (
     *(name for name, spec in SETTING_SPECS.items() if spec.modes == ("train",) and not spec.seen_by_capture),
     "devices",
 )
+_AFTER_CAPTURE = (*JOB_SETTINGS, "tensor_parallel")  # which a generation takes too
+# These change nothing of a step on one GPU.
+_AROUND_STEPS = ("tokens", "samples", "devices_per_node", "network_gb_s")
 _LENGTHS = tuple(name for name, spec in SETTING_SPECS.items() if isinstance(spec.type, Lengths))
 _DEFAULTS = Settings().to_dict()
 

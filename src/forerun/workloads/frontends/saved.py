@@ -97,7 +97,10 @@ class SavedGraphSource(Source):
             fixed.pop("precision", None)
         if settings.optimizer == ADAMW_8BIT:  # which is worked out from the fused one
             fixed.pop("optimizer", None)
-        return replace(settings, **fixed)
+        settings = replace(settings, **fixed)
+        if settings.mode == "train":  # the question and the graph may each be valid only alone
+            settings.check_training()
+        return settings
 
     def _only_switches_tf32(self, settings: Settings) -> bool:
         """The float32 precisions run the same operators, so one graph answers for all three."""

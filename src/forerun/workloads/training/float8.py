@@ -2,6 +2,7 @@
 
 import re
 
+from forerun.errors import ForerunError
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.weight_formats import FP8_DTYPE
 from forerun.workloads.training.editing import Editor, factors
@@ -25,4 +26,8 @@ def with_float8_products(graph: Graph) -> Graph:
                 cast.add(wide.storage)
                 casts.append(op._replace(kind="_quantise", inputs=(index,), outputs=(narrow[-1],), attrs=()))
         editor.put(position, [*casts, op._replace(kind="_scaled_mm", inputs=tuple(narrow), attrs=())])
+    if not cast:
+        raise ForerunError(
+            "Training in fp8 needs linear layers in numbered blocks, and this model has none. Use --precision bf16."
+        )
     return editor.finished()

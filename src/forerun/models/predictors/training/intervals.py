@@ -32,6 +32,8 @@ _STATED_NETWORK, _GUESSED_NETWORK = 1.25, 1.6
 _HOST_LINK, _HOST_OPTIMIZER = 1.4, 2.0
 _NEW_ATTENTION = 1.3
 _EIGHT_BIT_WEIGHTS = 2.0  # bitsandbytes also searches each product's input for outliers
+_PYTORCHS_MODEL_PARALLELISM = 1.15
+_AUTOCAST_GRAPH = 1.5
 _NOTABLE = math.log(1.15)
 
 
@@ -107,6 +109,21 @@ def _unfamiliar_kernels(card: Card, captured: CapturedStep, kernel_s: Floats) ->
 def pass_width(latency: Cost) -> IntervalWidth:
     """Return the width of one pass's interval."""
     return IntervalWidth(math.log(latency.value / latency.low), math.log(latency.high / latency.value))
+
+
+def layout_widenings(captured: CapturedStep) -> Iterator[Widening]:
+    """Yield the ways in which a job's layout is unlike any that was measured, on whatever chip."""
+    settings, layout = captured.settings, captured.settings.layout
+    if layout.replicas < layout.devices and not settings.runs_under.keeps_master_weights:
+        reason = "the shipped jobs have tensor and pipeline parallelism only under --runtime megatron"
+        yield Widening(math.log(_PYTORCHS_MODEL_PARALLELISM), reason)
+    if settings.has_master_weights and captured.graph.step.precision.startswith("amp-"):
+        narrow = settings.captured_precision
+        reason = (
+            "this graph has autocast's casts and float32 gradients, which such a job has not, so its time and its "
+            f"memory lie high (capture it with --precision {narrow}, and ask with --precision amp-{narrow})"
+        )
+        yield Widening(math.log(_AUTOCAST_GRAPH) / LOW_SIDE_SHARE, reason)
 
 
 def kernel_guesses(

@@ -13,9 +13,7 @@ from forerun.models.predictors.training.planning import Planner, StagePlan
 from forerun.models.priors.kernels.schedule import Kernel
 from forerun.models.priors.training.pipeline import OPTIMIZER, JobRun, StageTimes, run_pipeline
 from forerun.models.priors.training.streams import COMMUNICATION, Floats, Launches, Span, Streams
-from forerun.models.priors.training.transfers import (
-    ALL_REDUCE,
-)
+from forerun.models.priors.training.transfers import ALL_REDUCE
 from forerun.workloads.core.layout import Layout
 
 _STALLED_SHARE = 0.25  # of the host's time, before training corrects it

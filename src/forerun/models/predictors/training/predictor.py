@@ -12,8 +12,8 @@ from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Card
 from forerun.models.core.costs import LATENCY
-from forerun.models.core.interface import Cost, Estimate, JobTiming, LayerTimes, Timing
-from forerun.models.core.intervals import IntervalWidth
+from forerun.models.core.interface import Basis, Cost, Estimate, JobTiming, LayerTimes, Timing
+from forerun.models.core.intervals import LOW_SIDE_SHARE, IntervalWidth
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.host import host_factors
 from forerun.models.predictors.training import intervals
@@ -80,6 +80,7 @@ class TrainingPredictor:
 
         total_s = run.pipeline.total_s
         width = measured or intervals.pass_width(one_pass.costs[LATENCY])
+        width = width.widened(*intervals.layout_widenings(captured), low_side_share=LOW_SIDE_SHARE)
         width = intervals.with_guesses(width, guesses, np.log(total_s[_NO_TRANSFERS + 1 :] / total_s[_LIKELIEST]))
         latency = _latency(
             1e3 * float(total_s[_LIKELIEST]), width, "learned" if measured else one_pass.costs[LATENCY].basis
@@ -90,7 +91,7 @@ class TrainingPredictor:
         if width.reasons:
             warnings.append(f"The job's time is extrapolated: {'; '.join(width.reasons)}.")
         # Any other cost that the kernels' predictor learned is that of one plain pass.
-        others = one_pass.costs if prior.layout.is_one_pass else {}
+        others = {} if captured.settings.beyond_plain_step() else one_pass.costs
         timing = _timing(one_pass.timing, job.split_ms)
         return Estimate({**others, LATENCY: latency, **energy}, one_pass.assumptions, tuple(warnings), timing, job)
 
@@ -109,7 +110,7 @@ def _is_qlora(captured: CapturedStep) -> bool:
     return captured.settings.mode == "train" and bool(captured.graph.step.checkpoint_bits)
 
 
-def _latency(value_ms: float, width: IntervalWidth, basis: Any) -> Cost:
+def _latency(value_ms: float, width: IntervalWidth, basis: Basis) -> Cost:
     return Cost(
         value_ms, value_ms * width.low_factor, value_ms * width.high_factor, "extrapolated" if width.reasons else basis
     )

@@ -7,7 +7,7 @@ from forerun.models.priors.training.stages import Stage
 from forerun.workloads.core.settings import ADAMW_8BIT, Settings
 
 _MOMENT_BYTES_IN_8_BITS = 1 + 4 / 256  # bitsandbytes gives each 256 values a float32 scale
-# From torchtune's one reading on an A100: its kernel searches a table for each value, so bandwidth is not its limit.
+# From torchtune's one reading on an A100: its kernel searches a table for each value, which is slow.
 _CLOCKS_PER_8BIT_WEIGHT = 3.5
 _HOST_S_PER_8BIT_TENSOR = 40e-6  # it launches a kernel for each tensor, and waits for it
 # Judgements of what the host's optimiser gets of its memory's bandwidth: for one GPU's process, and for a whole node.
@@ -39,8 +39,11 @@ def master_widening(stage: Stage, settings: Settings) -> int:
 def eight_bit_step_s(stage: Stage, settings: Settings, device: Device) -> float:
     """Return the time of bitsandbytes' AdamW."""
     weights = stage.gradient_bytes / stage.blocks.gradient_element_bytes / settings.layout.optimizer_shards
-    kernels_s = weights * _CLOCKS_PER_8BIT_WEIGHT / (device.parallel_units * device.clock_mhz * 1e6)
-    return kernels_s + _HOST_S_PER_8BIT_TENSOR * int(stage.holds_gradient.sum())
+    searching_s = weights * _CLOCKS_PER_8BIT_WEIGHT / (device.parallel_units * device.clock_mhz * 1e6)
+    # It reads a gradient, and rewrites the weight and both moments.
+    weight_bytes = stage.blocks.gradient_element_bytes * master_widening(stage, settings)
+    moving_s = weights * (3 * weight_bytes + 4 * _MOMENT_BYTES_IN_8_BITS) / (1e9 * device.bandwidth_gb_s)
+    return max(searching_s, moving_s) + _HOST_S_PER_8BIT_TENSOR * int(stage.holds_gradient.sum())
 
 
 def host_step_s(stage: Stage, settings: Settings, state_bytes: float) -> float:
