@@ -332,6 +332,24 @@ def test_a_jobs_size_leaves_its_step_to_a_users_predictor():
     )
 
 
+def test_mfu_counts_no_backward_for_a_frozen_backbone():
+    width, batch = 4096, 8192
+    backbone = nn.Sequential(*(nn.Linear(width, width, bias=False, device="meta") for _ in range(4)))
+    network = nn.Sequential(backbone.requires_grad_(False), nn.Linear(width, 8, bias=False, device="meta"))
+    answer = forerun.predict(network, meta(batch, width), device="a100", mode="train", precision="bf16")
+    flops = 2 * batch * width * (4 * width + 2 * 8)
+    assert answer.costs["mfu"].value == pytest.approx(flops / (312e9 * latency(answer)))
+
+
+def test_mfu_counts_once_what_every_share_of_a_layer_repeats():
+    whole, shared = (
+        forerun.predict("torchvision:vgg11", device="h100", mode="train", batch=64, tensor_parallel=count)
+        for count in (1, 4)
+    )
+    at_peak_ms = whole.costs["mfu"].value * latency(whole)
+    assert 4 * shared.costs["mfu"].value * latency(shared) == pytest.approx(at_peak_ms, rel=0.01)
+
+
 def test_the_plot_draws_each_stages_timeline(job, tmp_path):
     job(pipeline_parallel=2, devices=4, accumulate=64).plot(tmp_path / "job.svg")
     text = ElementTree.canonicalize(from_file=tmp_path / "job.svg", with_comments=True)

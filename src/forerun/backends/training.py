@@ -54,11 +54,16 @@ def _peak_ms(captured: CapturedStep) -> float:
     if not device.has_data_sheet:
         return 0.0
     for_frozen = 2 + step.trainable_parameters / max(1, step.parameters)  # a frozen weight needs no gradient
-    flops = sum(
-        count * each.work.flops * (3 if each.work.op_class == "attention" else for_frozen)
-        for each, count in zip(captured.operators.distinct, captured.operators.counts, strict=True)
-        if each.phase == "forward" and each.work.matrices
-    )
+    flops = run_flops = 0.0
+    for each, count in zip(captured.operators.distinct, captured.operators.counts, strict=True):
+        if not each.work.matrices or each.phase == "optimizer":
+            continue
+        copies = layout.tensor_parallel if each.work.op_class == "conv" else 1  # every share runs it whole
+        own_flops = count * each.work.flops / copies
+        run_flops += own_flops
+        if each.phase == "forward":
+            flops += own_flops * (3 if each.work.op_class == "attention" else for_frozen)
+    flops = min(flops, run_flops)  # backward stops at the earliest weight that is trained
     arithmetic = "fp8" if captured.settings.precision == "fp8" else captured.arithmetic.removeprefix("amp-")
     peak_tflops = device.peak_tflops.get(arithmetic.rpartition("+")[2], device.peak_tflops["fp32"])
     return flops * layout.passes / layout.stages / (peak_tflops * 1e9)
