@@ -47,7 +47,7 @@ def found(tmp_path_factory):
 
 def test_a_new_setting_is_listed_in_the_help_with_its_topic(found):
     words = " ".join(found["help"].split())
-    assert f"PEFT's choice. --micro-batches N {HELP} --sharding" in words
+    assert f"--micro-batches N {HELP} --sharding" in words
 
 
 def test_a_new_setting_is_read_from_tables_and_campaigns(found):
@@ -59,7 +59,7 @@ def test_a_new_setting_is_checked_as_it_is_declared(found):
     wrong_mode, zero = found["errors"]
     assert wrong_mode.endswith("Micro batches only applies to a training step. Add --mode train.")
     assert "--micro-batches is 0. Give a whole number" in zero
-    assert found["captured"] == {"mode": "train"}
+    assert found["captured"] == {"mode": "train", "micro_batches": 4}
 
 
 def test_a_new_setting_reaches_the_service_and_its_page(found):

@@ -1,7 +1,7 @@
 """A training step as numbered blocks with their weights and gradients. They hold at any batch or length."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import filterfalse, pairwise
 from typing import NamedTuple
@@ -17,6 +17,7 @@ ROOT = 0  # as a block's number: all that lies in no numbered block
 # As in "layers.3", or in "layer_3.mlp". With nothing inside it, a name like "ln_1" is a single layer's.
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])|(?<=_)\d+(?=\.)")
 _LARGEST_BLOCK_SHARE = 1 / 8  # of the weights
+_MOST_LAYERS_IN_BLOCK = 8  # with weights. A bottleneck of a ResNet has as many.
 
 Integers = NDArray[np.int64]
 
@@ -112,22 +113,27 @@ def _weights(graph: Graph, backward_start: int) -> Weights:
 def _block_of_operators(operators: Operators, weights: Weights) -> Integers:
     """A block is a module's name up to an index, like "model.layers.3". A large stage gives way to its own blocks.
 
-    Single layers, like those of a Sequential, take its place only if it is most of the model.
+    Single layers, like those of a Sequential, take its place only if they are many, or it is most of the model.
     """
     labels = operators.labels
     holders = [[name[: index.end()] for index in _INDEX.finditer(name)] for name in labels.modules]
     total_bytes = int(weights.bytes.sum())
+    layers_of: defaultdict[str, set[str]] = defaultdict(set)
     held: Counter[str] = Counter()
     in_inner_blocks: Counter[str] = Counter()
     in_inner_layers: Counter[str] = Counter()
     for module, size in zip(labels.module_of[weights.first_read].tolist(), weights.bytes.tolist(), strict=True):
         for name, inner in pairwise([*holders[module], ""]):
             held[name] += size
-            if inner:
-                (in_inner_layers if inner == labels.modules[module] else in_inner_blocks)[name] += size
+            if inner == labels.modules[module]:
+                in_inner_layers[name] += size
+                layers_of[name].add(inner)
+            elif inner:
+                in_inner_blocks[name] += size
 
     def is_stage(name: str) -> bool:
-        inner_bytes = in_inner_blocks[name] + in_inner_layers[name] * (held[name] > total_bytes / 2)
+        is_stack = len(layers_of[name]) > _MOST_LAYERS_IN_BLOCK or held[name] > total_bytes / 2
+        inner_bytes = in_inner_blocks[name] + in_inner_layers[name] * is_stack
         return held[name] > _LARGEST_BLOCK_SHARE * total_bytes and inner_bytes > held[name] / 2
 
     blocks = set(filterfalse(is_stage, held))
