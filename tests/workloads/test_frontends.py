@@ -8,6 +8,7 @@ import torch
 from helpers import AMPERE, TINY_LLAMA, capture, kinds
 from huggingface_architectures import CONFIGS
 
+import forerun
 from forerun import ForerunError
 from forerun.workloads.core.settings import Settings
 from forerun.workloads.formulas import count_flops, count_work, resolve_call
@@ -146,7 +147,7 @@ def test_a_saved_graph_refuses_settings_that_it_cannot_follow(tmp_path):
     graph.save(path)
     assert capture(path, batch=4, runtime="compiled") == graph
     with pytest.raises(ForerunError, match="--batch was fixed"):
-        capture(path, batch=8)
+        forerun.predict(path, device="a100", batch=8)
 
 
 @pytest.mark.parametrize("statement", ["from .blocks import block", "from project.nets.blocks import block"])
