@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.api.pricing import checked_price, with_price
 from forerun.api.query import Query, parse_question, resolve_device
+from forerun.data.traces import with_trace_read
 from forerun.devices import catalogue
 from forerun.errors import ForerunError, join_or
 from forerun.models.core.captured_step import CapturedStep
@@ -30,6 +31,7 @@ def compare_devices(
     settings: dict[str, Any],
 ) -> Comparison:
     """Answer one question, or a sweep of them, on each device, and rank the answers."""
+    settings = with_trace_read(settings)
     points = _points(settings)
     source, _ = parse_question(model, inputs, settings | points[0])
     own_optimizer = {"optimizer": None} if source.has_own_optimizer else {}
@@ -40,7 +42,7 @@ def compare_devices(
 
     entries = list[Entry]()
     for question in questions:
-        asked = {key: question.to_dict().get(key) for key in SWEPT}
+        asked = {key: question.to_answer().get(key) for key in SWEPT}
         first_by_graph: dict[int, CapturedStep] = {}  # whose kernels the other devices reuse
         answered = []
         for name, device in compared.items():

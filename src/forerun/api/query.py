@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.api.pricing import checked_price, with_price
 from forerun.backends.interface import Backend
 from forerun.backends.resolving import Resolved, check_settings, find_backend, resolve
+from forerun.data.traces import with_trace_read
 from forerun.devices import Device, UnknownDeviceError, find_device, find_fpga
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
@@ -124,6 +125,7 @@ def own_part(source: Source) -> str:
 
 def parse_question(model: Any, inputs: Any, settings: dict[str, Any]) -> tuple[Source, Settings]:
     """Read a model and its settings. An optimiser that is no name is the user's own, and goes with the model."""
+    settings = with_trace_read(settings)
     optimizer = settings.get("optimizer")
     is_own = not (optimizer is None or isinstance(optimizer, str))
     parsed = Settings.parse(settings | {"optimizer": None} if is_own else settings)
@@ -186,6 +188,7 @@ class Query:
         predictors = fitted_predictors(self.predictors, self._machine or self.device, captured.settings)
         answer = find_backend(captured.settings.runtime).predict(self.source, captured, predictors)
         warnings = [*answer.warnings, *self._warnings, *(self._machine.warnings if self._machine else ())]
+        warnings += captured.settings.trace.notes if captured.settings.trace else ()
         return replace(answer, warnings=tuple(dict.fromkeys(warnings)))
 
     def _default_stack(self, backend: Backend) -> str:

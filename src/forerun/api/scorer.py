@@ -9,6 +9,7 @@ from typing import Any
 from forerun.api.query import Query, device_and_stack, fitted_predictors, parse_question, resolve_device
 from forerun.backends.resolving import find_backend
 from forerun.data.costs import COSTS
+from forerun.data.traces import with_trace_read
 from forerun.devices import Device
 from forerun.errors import ForerunError, did_you_mean
 from forerun.models.core.captured_step import CapturedStep
@@ -50,6 +51,7 @@ class Scorer:
     ) -> None:
         if cost not in COSTS:
             raise ForerunError(f"There is no cost {cost!r}.{did_you_mean(cost, COSTS) or ' Try latency_ms.'}")
+        settings = with_trace_read(settings)
         Settings.parse(settings)
         self._predictors, self._cost, self._settings = PredictorSet.load(predictor), cost, settings
         self._device_or_machine = resolve_device(device, self._predictors)

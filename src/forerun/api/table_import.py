@@ -3,10 +3,11 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from forerun._util.progress import Progress, silent
 from forerun.api.query import check_kind, device_and_stack, resolve_device
@@ -20,20 +21,26 @@ from forerun.data.importers.table import read_measurements
 from forerun.data.measurement import Measurement
 from forerun.data.part_paths import dataset_folder, table_name
 from forerun.data.questions import HasFeaturesError
+from forerun.data.tables import Table
 from forerun.data.tables.columns import column_name
 from forerun.devices import Device, UnknownDeviceError
-from forerun.errors import ForerunError, join_or
+from forerun.errors import ForerunError, did_you_mean, join_or
 from forerun.models.learned.families import family_named
 from forerun.models.predictor_set import PredictorSet
 from forerun.train.data.rows import costs_taught
 from forerun.train.recipe import Recipe, usual_family
+from forerun.workloads.core.settings import NAMES, SETTING_SPECS
 
 _LEAST_ROWS, _LEAST_GROUPS = 20, 3
 _STEPS_PER_ROW, _LEAST_STEPS = 2, 300
 
 
 def _read(
-    path: str | os.PathLike[str], device: str | None, kind: str | None, dataset: Dataset | None = None
+    path: str | os.PathLike[str],
+    device: str | None,
+    kind: str | None,
+    dataset: Dataset | None = None,
+    assignments: Sequence[str] = (),
 ) -> Measurements:
     """Without `kind`, a name that the catalogue lacks is more likely a slip than a device with no data sheet."""
     check_kind(kind)
@@ -52,7 +59,7 @@ def _read(
     if device is not None:
         locate(device)  # a fault of the flag, not of each row
     try:
-        found = read_measurements(path, {"device": device}, locate, check_settings, dataset)
+        found = read_measurements(path, _assigned(assignments) | {"device": device}, locate, check_settings, dataset)
     except ForerunError as error:
         if not re.search("there is no '(model|device)' column", str(error)):
             raise
@@ -63,12 +70,37 @@ def _read(
     return found
 
 
+def _assigned(assignments: Sequence[str]) -> dict[str, Any]:
+    """Return the values of `--set`, each of which is like "tensor_parallel=2"."""
+    cells = Table((), ())
+    readers: dict[type, Callable[[object], Any]] = {int: cells.whole_number, float: cells.number, bool: cells.flag}
+    values: dict[str, Any] = {}
+    for text in assignments:
+        label, _, value = text.partition("=")
+        name = column_name(label)
+        if not value.strip() or name not in ("model", *NAMES):
+            hint = did_you_mean(name, NAMES) if value.strip() else ""
+            raise ForerunError(f"Cannot read --set {text}.{hint} Give the model or a setting, like stack=vllm-0.11.")
+        read = readers.get(SETTING_SPECS[name].type.cell_type, str) if name in NAMES else str
+        try:
+            values[name] = read(value.strip())
+        except ForerunError as error:
+            raise ForerunError(f"Cannot read --set {text}: {error}") from error
+    return values
+
+
 def import_file(
-    path: str, device: str | None, kind: str | None, dataset: Dataset, progress: Progress, differing: Differing
+    path: str,
+    device: str | None,
+    kind: str | None,
+    dataset: Dataset,
+    progress: Progress,
+    differing: Differing,
+    assignments: Sequence[str] = (),
 ) -> Imported:
-    """Import a table of measurements of models, or any of Forerun's own parts."""
+    """Import a table of measurements of models, or any of Forerun's own parts. `assignments` fill its empty cells."""
     try:
-        found = _read(path, device, kind, dataset)
+        found = _read(path, device, kind, dataset, assignments)
     except HasFeaturesError as error:
         found = stored_feature_rows(path, error.table)
     return import_table(found, dataset, progress, differing)

@@ -125,7 +125,7 @@ class Backend(ABC):
         """Return the fields of a `Prediction`, for a backend to add its own to."""
         graph, step = captured.graph, captured.graph.step
         judging, timing = estimates.judging, estimates.timing
-        settings = captured.settings.to_dict()
+        settings = captured.settings.to_answer()
         if source.has_own_optimizer:
             settings["optimizer"] = "own"
         assumptions = [*graph.assumptions, *self.run_assumptions(captured), *judging.assumptions]

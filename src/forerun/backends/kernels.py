@@ -73,7 +73,7 @@ class KernelBackend(Backend):
     def completed(self, settings: Settings, graph: Graph, device: Device) -> Settings:
         filled = super().completed(settings, graph, device)
         if graph.generation:
-            return replace(filled, **graph.generation.settings)
+            return replace(filled, **graph.generation.settings).without_sizes_of_load()
         if settings.has_master_weights:  # the graph's own precision is that of the narrow copy
             filled = replace(filled, precision=settings.precision)
         layout = filled.layout

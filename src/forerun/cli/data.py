@@ -32,6 +32,9 @@ def import_(
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: under FORERUN_HOME.")] = None,
     device: Annotated[str | None, option("NAME|FILE", TABLE_DEVICE_HELP)] = None,
     kind: Annotated[str | None, option("cpu|gpu", KIND_HELP)] = None,
+    assignments: Annotated[
+        list[str] | None, option("NAME=VALUE", "The model or a setting of a table's rows that lack it.", "--set")
+    ] = None,
     target: TargetOption = None,
     group_by: GroupByOption = None,
     ignore: IgnoreOption = None,
@@ -49,6 +52,7 @@ def import_(
     from forerun.data.part_paths import dataset_folder, table_name
     from forerun.data.sources import own_name, public_sources
     from forerun.data.summary import summarise
+    from forerun.data.vllm_results import result_files
 
     source = own_name(source)
     name = table_name(source)
@@ -57,6 +61,7 @@ def import_(
     # A folder of projects may hold the dataset that they were imported into.
     is_dataset = dataset_folder(source) not in (None, out and out.resolve())
     is_folder = source not in public_sources() and Path(source).is_dir() and not is_dataset
+    is_folder = is_folder and not result_files(source)  # a folder of serving results is one table
     is_table = source not in public_sources() and not is_folder and (name != source or Path(source).exists())
     name = Path(source).resolve().name if is_folder else name
     if (origin and (is_table or is_folder)) or ((device or kind) and not is_table):
@@ -67,6 +72,8 @@ def import_(
         raise ForerunError(
             "--target, --group-by and --ignore go with a table, and no --device. Give it --target COLUMN."
         )
+    if assignments and (target or not is_table):
+        raise ForerunError("--set goes with a table of models, and no --target. Leave it out.")
     if (replaces and repeats) or ((replaces or repeats) and not is_table):
         raise ForerunError("--replace and --repeats go with a table, and not with each other. Leave one out.")
     differing = Differing.UNSAID
@@ -86,7 +93,7 @@ def import_(
         elif is_table:
             from forerun.api.table_import import import_file
 
-            added, corrected, notes = import_file(source, device, kind, dataset, progress, differing)
+            added, corrected, notes = import_file(source, device, kind, dataset, progress, differing, assignments or ())
         elif is_folder:
             from forerun.data.importers.projects import import_projects
 

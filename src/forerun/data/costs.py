@@ -60,6 +60,8 @@ _DECLARED = (
     CostSpec("device_ms", "Device", "ms", own_heading="Device time", is_on_page=False),
     CostSpec("prefill_ms", "Prefill", "ms", own_page_label="First token"),
     CostSpec("decode_step_ms", "Decode step", "ms", own_page_label="Each further token"),
+    CostSpec(TTFT, "First token", "ms"),
+    CostSpec(TPOT, "Per token", "ms"),
     CostSpec("allocated_bytes", "Allocated", "bytes", "count", is_on_page=False),
     CostSpec("reserved_bytes", "Reserved", "bytes", "count", is_on_page=False),
     CostSpec("memory_bytes", "Memory", "bytes", "count", own_heading="Process memory"),

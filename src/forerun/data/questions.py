@@ -3,23 +3,36 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from forerun.data import vllm_results
 from forerun.data.measurement import LEADING_COLUMNS
 from forerun.data.own_rows import OWN_COLUMNS, has_features, ran_without_tf32, read_rows, recorded_devices
 from forerun.data.part_paths import lone_part_notes
-from forerun.data.tables import Row, Table
+from forerun.data.tables import Row, Table, read_table
+from forerun.data.traces import with_trace_read
 from forerun.data.units import names_a_cost
 from forerun.devices import Device
 from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.core.settings import JOB_SETTINGS, NAMES, SETTING_SPECS, Settings
+from forerun.workloads.core.settings import JOB_SETTINGS, LOADS, NAMES, SETTING_SPECS, Settings
 
 if TYPE_CHECKING:
     from forerun.data.dataset import Dataset
 
 # Columns like host, host_id and cpu describe a user's machines, and are no misspellings.
 _NEVER_GUESSED = ("host_cpu", "tokens", "samples", "loss")
+# What serving benchmarks call them. These count only in a table that has a load.
+_LOAD_SYNONYMS = {"request_rate": "rate", "qps": "rate", "max_concurrency": "concurrency"}
+_SERVING_SYNONYMS = {
+    **dict.fromkeys(("input_len", "input_tokens", "prompt_tokens", "isl"), "seq"),
+    **dict.fromkeys(("output_len", "output_tokens", "osl"), "new_tokens"),
+    **dict.fromkeys(("mean_e2el_ms", "e2el_ms", "mean_latency_ms"), "latency_ms"),
+    "mean_ttft_ms": "ttft_ms",
+    "mean_tpot_ms": "tpot_ms",
+}
 
 
 @dataclass(frozen=True)
@@ -52,12 +65,17 @@ def read_question_table(
     dataset: "Dataset | None" = None,
 ) -> tuple[Table, list[Question | ForerunError]]:
     """Read a table, and return it beside its questions. A stored row's machine may be recorded in `dataset`."""
-    defaults = {name: value for name, value in defaults.items() if value is not None}
+    defaults = with_trace_read({name: value for name, value in defaults.items() if value is not None})
     needs_device = "device" not in defaults
     synonyms = {"batch_size": "batch"}
     if needs_device:  # with --device, a gpu column may well be a count or an index
         synonyms["gpu"] = "device"
-    table = _renamed(_read(path, needs_device), synonyms)
+    table, notes = _read(path, [name for name in ("model", "device") if name not in defaults]), list[str]()
+    if set(vllm_results.KEYS) <= set(table.columns):
+        table, notes = vllm_results.as_measurements(table, defaults)
+    if any(name in table.columns for name in (*LOADS, *_LOAD_SYNONYMS)) and _has_lengths(table):
+        synonyms |= _LOAD_SYNONYMS | _SERVING_SYNONYMS
+    table = _renamed(table, synonyms)
     if has_features(table):
         raise HasFeaturesError(path, table)
     exported = OWN_COLUMNS if "sample_id" in table.columns else ()
@@ -72,7 +90,7 @@ def read_question_table(
         if hint:
             raise ForerunError(f"{path} has the column {column!r}, which is not a setting.{hint} Rename it.")
     warnings: tuple[str, ...] = (f"These columns were ignored: {', '.join(ignored)}.",) if ignored else ()
-    warnings += tuple(lone_part_notes(path))
+    warnings += (*notes, *lone_part_notes(path))
     questions: list[Question | ForerunError] = []
     devices = recorded_devices(path, table, dataset)
     for row in table.rows:
@@ -84,17 +102,30 @@ def read_question_table(
     return table, questions
 
 
-def _read(path: str | os.PathLike[str], needs_device: bool) -> Table:
+def _read(path: str | os.PathLike[str], required: list[str]) -> Table:
+    if files := vllm_results.result_files(path):
+        return vllm_results.read_results(files)
     try:
-        return read_rows(path, required=("model", "device") if needs_device else ("model",))
+        return read_rows(path, required=required)
     except ForerunError as error:
         if "there is no 'device' column" in str(error) and "'gpu'" in str(error):
-            return read_rows(path, required=("model", "gpu"))
+            return read_rows(path, required=[*required[:-1], "gpu"])
+        if re.search("there is no '(model|device)' column", str(error)) and Path(path).is_file():
+            with suppress(ForerunError):
+                return read_table(path, required=vllm_results.KEYS)
         raise
 
 
+def _has_lengths(table: Table) -> bool:
+    """Without them, a column like `qps` is more likely a throughput that was measured."""
+    return any(_SERVING_SYNONYMS.get(name, name) in ("new_tokens", "trace") for name in table.columns)
+
+
 def _renamed(table: Table, synonyms: Mapping[str, str]) -> Table:
-    names = {other: name for other, name in synonyms.items() if other in table.columns and name not in table.columns}
+    names: dict[str, str] = {}
+    for other, name in synonyms.items():
+        if other in table.columns and name not in (*table.columns, *names.values()):
+            names[other] = name
     if not names:
         return table
     rows = (replace(row, cells={names.get(key, key): cell for key, cell in row.cells.items()}) for row in table.rows)
@@ -109,11 +140,17 @@ def _question(table: Table, row: Row, defaults: Mapping[str, Any], warnings: tup
         if column not in cells:
             raise ForerunError(f"The {column} cell is empty. Fill it in, or remove the row.")
     settings = {name: cells[name] for name in NAMES if name in cells}
+    if str(settings.get("rate")).lower() == "inf":  # as benchmarks write the rate of clients that never pause
+        del settings["rate"]
+        if "concurrency" not in settings:
+            raise ForerunError("column rate: inf is no rate. Give the concurrency, or a trace.")
+    if any(name in row.cells for name in LOADS):
+        settings.setdefault("mode", "generate")
     generates = str(settings.get("mode")).strip().lower() == "generate"
     readers: dict[type, Callable[[object], Any]] = {int: table.whole_number, float: table.number, bool: table.flag}
     for name, spec in SETTING_SPECS.items():
         read = readers.get(spec.type.cell_type)
-        if read is None or name not in row.cells:
+        if read is None or name not in row.cells or name not in settings:
             continue
         if generates and spec.type.takes_list and _is_list(cells[name]):
             continue

@@ -30,6 +30,7 @@ class PublicSource:
     aliases: Sequence[str] = ()
     caveat: str = ""  # about the licence
     fetch: str = ""  # the command, for a source too large for `download`
+    conversion: str = ""  # the files that the importer reads, where they are extracts that upstream does not publish
     other_urls: Mapping[str, str] = field(default_factory=dict)  # for files that come from another commit
     configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of its Hugging Face models
 
@@ -39,6 +40,11 @@ class PublicSource:
 
     def download(self, progress: Progress, mirror: str | None = None) -> Path:
         """Fetch the files, and return the folder that holds them in upstream's layout."""
+        if self.conversion:
+            raise ForerunError(
+                f"{self.name} is read from extracts of {self.url}, which cannot be downloaded. Add --from DIR, "
+                f"a folder with {self.conversion}, as docs/datasets.md describes them."
+            )
         if self.fetch:
             raise ForerunError(f"{self.name} is too large to download here. Run `{self.fetch}`, and add --from DIR.")
         folder = home() / "cache" / "downloads" / self.name

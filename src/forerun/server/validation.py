@@ -113,7 +113,7 @@ def _filled(row: Mapping[str, Any], known: tuple[str, ...]) -> Iterator[tuple[st
 
 def _cell(name: str, value: Any) -> Any:
     """A form's fields, like a CSV file's cells, are all text."""
-    if len(repr(value)) > MAX_VALUE_BYTES:
+    if name != "trace" and len(repr(value)) > MAX_VALUE_BYTES:  # a trace may fill the body
         raise RefusalError(413, f"{name} has over {MAX_VALUE_BYTES >> 10} KiB, the limit for one setting.")
     if isinstance(value, list) and None in value:
         raise ForerunError(f"The list in {name} holds a null. Remove it.")

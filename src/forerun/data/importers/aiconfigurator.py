@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 
 from forerun._util.progress import Progress
 from forerun.data.dataset import Dataset
+from forerun.data.importers.aiconfigurator_sample import package_root
 from forerun.data.importers.aiconfigurator_serving import serving_lines
 from forerun.data.importers.rebuild import add_rebuilt
 from forerun.data.importers.timings import Series, Timing, add_timings, kernel
 from forerun.devices import find_device
 from forerun.errors import ForerunError
 
-_ROOTS = (".", "aiconfigurator_core", "aic-core/src/aiconfigurator_core")
 _PRECISIONS = {"bfloat16": "bf16", "half": "fp16", "fp8": "fp8", "fp8_block": "fp8"}
 _REPLAY = "CUDA events round replays of a CUDA graph, with no launch in them; mean of the replays"
 _QUANTISING = f"{_REPLAY}; quantising the input is included"
@@ -42,9 +42,7 @@ class _Kernel(NamedTuple):
 
 def import_aiconfigurator(folder: Path, dataset: Dataset, progress: Progress) -> int:
     """Add the timings of kernels and of servers, and return how many rows were new."""
-    root = next((folder / place for place in _ROOTS if (folder / place / "systems" / "data").is_dir()), None)
-    if root is None:
-        raise ForerunError(f"{folder} has no aiconfigurator_core/systems/data. Give the package's folder, or a clone.")
+    root = package_root(folder, "systems/data")
     files = [file for file in sorted(root.glob("systems/data/*/*/*/*/*.parquet")) if file.stem in _READERS]
     added = 0
     for done, file in enumerate(files):

@@ -108,7 +108,9 @@ def rebuilt_rows(lines: Iterable[Line], dataset: Dataset, progress: Progress) ->
         if line.row.features or (line.row.graph_hash and dataset.has_graph(line.row.graph_hash)):
             ready.append(line.row)
         else:
-            by_model[line.row.model].append(line._replace(row=replace(line.row, graph_hash=None)))
+            # One name may stand for checkpoints that are quantised in different ways.
+            checkpoint = line.row.model, repr((line.config or {}).get("quantization_config"))
+            by_model[checkpoint].append(line._replace(row=replace(line.row, graph_hash=None)))
     yield ready
     jobs = list(by_model.values())
     is_worth_workers = len(jobs) > _MODELS_WORTH_WORKERS

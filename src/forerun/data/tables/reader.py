@@ -31,13 +31,14 @@ def read_table(
     """
     file = Path(path)
     try:
-        return _read(_load(file), file.suffix.lower(), [column_name(name) for name in required], max_rows)
+        return table_in(file_bytes(file), file.suffix, required=required, max_rows=max_rows)
     except ForerunError as error:
         said = f"{error.cause} {if_too_large}" if if_too_large and isinstance(error, TooLargeError) else error
         raise ForerunError(f"Cannot read {file}: {said}") from error.__cause__
 
 
-def _load(file: Path) -> bytes:
+def file_bytes(file: Path) -> bytes:
+    """Return the bytes of a table's file. An error leaves naming the file to the caller."""
     try:
         if file.is_dir():
             raise ForerunError("it is a folder. Name the table file inside it.")
@@ -52,7 +53,9 @@ def _load(file: Path) -> bytes:
     return data
 
 
-def _read(data: bytes, suffix: str, required: Sequence[str], max_rows: int) -> Table:
+def table_in(data: bytes, suffix: str, *, required: Sequence[str], max_rows: int = MAX_ROWS) -> Table:
+    """Do as `read_table` does, for the bytes of a file with this suffix."""
+    suffix, required = suffix.lower(), [column_name(name) for name in required]
     # The content decides before the name does, since files get renamed.
     if data.startswith(b"PK\x03\x04"):
         return read_workbook(data, required, max_rows)

@@ -4,6 +4,7 @@ Flags, help, a table's columns, the OpenAPI description and the web page's form 
 `Settings`. `forerun --help` imports this module, so it imports nothing slow.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -41,6 +42,7 @@ FUSED_LOSS = "fused"
 FLASH_ATTENTION = "flash_attention_2"
 POISSON, CONSTANT = "poisson", "constant"
 LOADS = ("rate", "concurrency", "trace")  # each of these settings puts a server under load
+_MOST_REQUESTS_ECHOED = 16  # of a trace, in an answer
 _OF_ENGINE: dict[str, Any] = {"mode": "generate", "needs_engine": True, "seen_by_capture": False}
 
 
@@ -283,7 +285,7 @@ class Settings:
     concurrency: int | None = setting(
         Count(), "Clients that each send again when they are answered.", topic=Topic.LOAD, **_OF_ENGINE
     )
-    trace: RequestTrace | None = setting(
+    trace: RequestTrace | None = setting(  # noqa: RUF009 (it is frozen)
         Trace(), "A table with arrival_s, seq and new_tokens.", topic=Topic.LOAD, **_OF_ENGINE
     )
     replicas: int | None = setting(Count(), "Copies of the server that share the load.", topic=Topic.LOAD, **_OF_ENGINE)
@@ -486,9 +488,23 @@ class Settings:
             return "bf16" if self.precision == "fp8" else self.precision.removeprefix("amp-")
         return "fp16" if self.precision == INT8 and self.runs_under.builds_engine else self.precision
 
+    def without_load(self) -> "Settings":
+        """Return the settings of the requests whose graph answers for a load. Of a trace, that is its longest."""
+        if not self.is_under_load:
+            return self
+        seq, new_tokens = self.trace.longest if self.trace else (self.seq, self.new_tokens)
+        of_load: dict[str, Any] = {name: None for name, spec in SETTING_SPECS.items() if spec.topic is Topic.LOAD}
+        return replace(self, **of_load, seq=seq, new_tokens=new_tokens)
+
+    def without_sizes_of_load(self) -> "Settings":
+        """Return a copy without the sizes that its load decides, which were filled in from a graph."""
+        if self.trace:
+            return replace(self, batch=None, seq=None, new_tokens=None)
+        return replace(self, batch=None) if self.is_under_load else self
+
     def for_one_gpu(self) -> "Settings":
         """Return the settings of the step that is captured. A job is worked out from one GPU's plain step."""
-        settings = replace(self, precision=self.captured_precision)
+        settings = replace(self.without_load(), precision=self.captured_precision)
         if self.mode != "train":
             return settings
         optimizer = FUSED_ADAMW if self.optimizer == ADAMW_8BIT else self.optimizer
@@ -508,11 +524,19 @@ class Settings:
         for name, lengths in self._listed_lengths().items():
             record[name] = list(lengths)
         record["input"] = [str(spec) for spec in self.input]
+        record["trace"] = self.trace.to_columns() if self.trace else None
         return record
 
+    def to_answer(self) -> dict[str, Any]:
+        """Return every setting as an answer repeats it: as `to_dict` does, but with a summary of a long trace."""
+        if self.trace and len(self.trace) > _MOST_REQUESTS_ECHOED:
+            return replace(self, trace=None).to_dict() | {"trace": self.trace.summary()}
+        return self.to_dict()
+
     def to_cells(self) -> dict[str, Any]:
-        """Return every setting as a table holds it, with lists as text."""
-        return {name: " ".join(map(str, v)) if isinstance(v, list) else v for name, v in self.to_dict().items()}
+        """Return every setting as a table holds it, with lists and a trace as text."""
+        cells = {name: " ".join(map(str, v)) if isinstance(v, list) else v for name, v in self.to_dict().items()}
+        return cells | {"trace": json.dumps(cells["trace"], separators=(",", ":"))} if self.trace else cells
 
     def given(self) -> dict[str, Any]:
         """Return what a user would give to ask this again: the chosen settings, and the defaults that were stated."""

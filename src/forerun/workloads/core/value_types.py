@@ -16,6 +16,7 @@ from forerun.workloads.core.input_spec import InputSpec, parse_input_specs
 from forerun.workloads.core.llvm_targets import checked_target
 from forerun.workloads.core.request_trace import RequestTrace
 from forerun.workloads.core.runtimes import ENGINES, RUNTIMES
+from forerun.workloads.core.trace_rows import LENGTH_COLUMNS, trace_from_value
 
 MAX_COUNT = 2**24
 MAX_LISTED_REQUESTS = 4096
@@ -188,14 +189,21 @@ class Rate(ValueType):
 
 
 class Trace(ValueType):
-    """Requests with their arrival times."""
+    """Requests with their arrival times. It takes no path, so that no table's cell or HTTP request can open a file."""
 
     metavar = "FILE"
 
     def parse(self, flag: str, value: Any) -> RequestTrace:
-        if not isinstance(value, RequestTrace):
-            raise ForerunError(f"{flag} is {value!r:.60}. Give a table with arrival_s, seq and new_tokens.")
-        return value
+        try:
+            return value if isinstance(value, RequestTrace) else trace_from_value(value)
+        except ForerunError as error:
+            raise ForerunError(f"Cannot read {flag}: {error}") from error
+
+    def json_schema(self) -> dict[str, Any]:
+        cells = {"arrival_s": {"type": "number"}} | dict.fromkeys(LENGTH_COLUMNS, Count().json_schema())
+        row = {"type": "object", "properties": cells, "required": list(cells)}
+        lists = {name: {"type": "array", "items": cell} for name, cell in cells.items()}
+        return {"anyOf": [{"type": "array", "items": row, "minItems": 1}, row | {"properties": lists}]}
 
 
 class Share(ValueType):

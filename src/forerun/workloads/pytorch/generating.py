@@ -72,7 +72,7 @@ def prepare_generation(spec: ModelSpec, settings: Settings) -> tuple[ModelSpec, 
     rules = generation_rules(spec, settings)
     sizes = rules.sizes(settings)
     lengths = {"seq": sizes.seq, "new_tokens": sizes.new_tokens}
-    settings = replace(Settings.parse(settings.to_dict() | lengths), batch=sizes.batch)
+    settings = replace(Settings.parse(settings.without_load().to_dict() | lengths), batch=sizes.batch)
     model = generating_model(spec)
     is_text_only = hasattr(model.config, "vision_config")
     notes = ("The prompts are text only, so the vision encoder does not run.",) if is_text_only else ()

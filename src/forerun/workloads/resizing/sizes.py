@@ -60,6 +60,7 @@ class SizeRules:
         if settings.mode != "generate":
             usual = min(DEFAULT_TOKENS, self.positions or DEFAULT_TOKENS) if self.takes_seq else 0
             return Sizes(settings.batch or self.batch, self.own_seq or settings.seq or usual)
+        settings = settings.without_load()
         new_tokens = settings.new_tokens or DEFAULT_NEW_TOKENS
         room = self.positions - max(pair_lengths(1, new_tokens)[1]) if self.positions else DEFAULT_TOKENS
         seq = self.own_seq or settings.seq or max(1, min(DEFAULT_TOKENS, room))
@@ -72,7 +73,7 @@ class SizeRules:
     def asking(self, settings: Settings, sizes: Sizes) -> Settings:
         """Return the same question at other sizes."""
         seq = sizes.seq if self.takes_seq else None
-        return replace(settings, batch=sizes.batch, seq=seq, new_tokens=sizes.new_tokens or None)
+        return replace(settings.without_load(), batch=sizes.batch, seq=seq, new_tokens=sizes.new_tokens or None)
 
     def excess(self, sizes: Sizes) -> int:
         """Return the longest request's count of tokens if the model has no positions for that many, or else 0."""
@@ -95,6 +96,7 @@ class SizeRules:
         )
 
     def _notes(self, settings: Settings) -> tuple[list[str], list[str]]:
+        settings = settings.without_load()
         sizes = self.sizes(settings)
         is_open = not (settings.seq or self.own_seq)
         assumptions = []
