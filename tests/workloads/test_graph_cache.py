@@ -30,7 +30,7 @@ def test_a_graph_survives_serialisation_with_its_hash():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 6}, "newer graph format"), ({"tensors": []}, "damaged"), ({"ops": [[1]]}, "damaged")],
+    [({"format_version": 7}, "newer graph format"), ({"tensors": []}, "damaged"), ({"ops": [[1]]}, "damaged")],
 )
 def test_a_bad_graph_is_refused(change, message):
     record = json.loads(gzip.decompress(capture("timm:test_resnet").to_bytes())) | change

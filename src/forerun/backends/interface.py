@@ -164,6 +164,7 @@ def latency_first(costs: Mapping[str, Cost]) -> dict[str, Cost]:
 
 def _throughput(captured: CapturedStep, latency: Cost) -> dict[str, float]:
     step = captured.graph.step
-    passes = captured.settings.layout.all_passes
+    generation = captured.graph.generation
+    passes = generation.attention_ranks if generation else captured.settings.layout.all_passes
     amounts = {"samples_per_s": step.batch, "tokens_per_s": step.tokens}
     return {name: 1e3 * passes * amount / latency.value for name, amount in amounts.items() if amount}

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from forerun.models.predictor_set import PredictorSet
 
 _SEVERAL_GPUS = ("tensor_parallel", "pipeline_parallel", "devices")
+_ENGINE_GPUS = ("tensor_parallel", "expert_parallel", "pipeline_parallel")
 _GPU_SETTINGS = (*_SEVERAL_GPUS, "devices_per_node", "network_gb_s", "offload", "clock_mhz", "weight_bits", "host_cpu")
 _FIRST_WITH_FLASH_ATTENTION = (8, 0)  # a compute capability
 
@@ -56,8 +57,11 @@ class KernelBackend(Backend):
                 raise ForerunError(f"{flag_name(name)} only applies to GPUs, and {device.name} is none. Leave it out.")
         if settings.cudnn_benchmark and (device.platform.runs_on_host or not settings.runs_under.is_pytorch):
             raise ForerunError("--cudnn-benchmark only applies to PyTorch on a GPU. Leave it out.")
-        if device.is_only_gpu and (settings.tensor_parallel or 1) > 1:
-            raise ForerunError(f"{device.name} is the only GPU of its machine. Leave out --tensor-parallel.")
+        # A training job's pipeline may span machines, and an engine's is taken to be in one.
+        in_one_machine = _ENGINE_GPUS if settings.mode == "generate" else ("tensor_parallel",)
+        for name in in_one_machine:
+            if device.is_only_gpu and given.get(name, 1) > 1:
+                raise ForerunError(f"{device.name} is the only GPU of its machine. Leave out {flag_name(name)}.")
         if settings.offload and (device.host_gib or not device.platform.has_own_memory):
             raise ForerunError(f"{device.name} shares the host's memory, so nothing is gained. Leave out --offload.")
         if settings.attention == FLASH_ATTENTION:

@@ -23,7 +23,7 @@ _SWEEPS = {
 # A user may well repeat these too, hoping for a sweep, and Click would keep only the last.
 _NOT_SWEPT: dict[str, Any] = {"precision": list[str], "runtime": list[str], "host_cpu": list[str]}
 _NOT_SWEPT |= dict.fromkeys(("sharding", "offload"), list[str])
-_NOT_SWEPT |= dict.fromkeys(("tensor_parallel", "weight_bits", "clock_mhz"), list[int])
+_NOT_SWEPT |= dict.fromkeys(("tensor_parallel", "expert_parallel", "weight_bits", "clock_mhz"), list[int])
 _NOT_SWEPT |= dict.fromkeys(("devices", "pipeline_parallel", "accumulate"), list[int])
 
 

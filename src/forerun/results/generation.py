@@ -41,6 +41,16 @@ class GenerationPrediction(Prediction):
             self.costs[PREFILL].value / (repeats * sum(prompts)), decode_ms / later if later else None
         )
 
+    @property
+    def attention_ranks(self) -> int:
+        """The groups of GPUs that each run a batch of their own, and share only the experts."""
+        return max(1, int(self.settings.get("expert_parallel") or 1) // int(self.settings["tensor_parallel"] or 1))
+
+    @property
+    def global_batch(self) -> int:
+        """The requests of all ranks."""
+        return super().global_batch * self.attention_ranks
+
     def to_dict(self) -> dict[str, Any]:
         engine = self.engine and asdict(self.engine)
         return super().to_dict() | {"idealised_runtime": asdict(self.idealised_runtime), "engine": engine}
@@ -50,9 +60,10 @@ class GenerationPrediction(Prediction):
         settings = self.settings
         prompts, new_tokens = self.spans
         requests = f"{settings['batch']:,} requests" if settings["batch"] > 1 else "1 request"
+        each = f" on each of {self.attention_ranks} ranks" if self.attention_ranks > 1 else ""
         return (
             f"{self.workload.name} on {self.place}: {settings['runtime']} generation, {requests} of {prompts} prompt "
-            f"and {new_tokens} new tokens, {self.precision_label}"
+            f"and {new_tokens} new tokens{each}, {self.precision_label}"
         )
 
     @property
@@ -73,17 +84,23 @@ class GenerationPrediction(Prediction):
         rewordings = {"FLOPs": (" a step", " in all"), "Throughput": ("samples/s", "requests/s")}
         if self.device_count > 1:
             rewordings["Energy"] = ("  (", f" for all {self.device_count} GPUs  (")
-            rewordings |= dict.fromkeys(("Power", "Memory"), ("  (", " on each GPU  ("))
+            rewordings |= {"Power": ("  (", " on each GPU  ("), "Memory": ("  (", f"{self._whose_memory}  (")}
         facts = [[label, text.replace(*rewordings.get(label, ("", "")))] for label, text in super()._facts()]
         last_step = COST_SPECS[DECODE_STEP if DECODE_STEP in self.costs else PREFILL]
         place = [label for label, _ in facts].index(last_step.label)
         return [*facts[: place + 1], ["Idealised", formula], *facts[place + 1 :]]
 
+    @property
+    def _whose_memory(self) -> str:
+        if (self.settings.get("pipeline_parallel") or 1) > 1:
+            return " on the fullest GPU"
+        return " on each GPU" if self.device_count > 1 else ""
+
     def _shown_apart(self) -> set[str]:
         return super()._shown_apart() | {KV_CACHE}
 
     def _memory_facts(self) -> list[list[str]]:
-        each = " on each GPU" if (self.settings["tensor_parallel"] or 1) > 1 else ""
+        each = self._whose_memory
         # The line with no label tells of PyTorch's allocator.
         is_pytorch = RUNTIMES[self.settings["runtime"]].is_pytorch
         facts = [fact for fact in super()._memory_facts() if fact[0] or is_pytorch]
@@ -123,10 +140,23 @@ def list_assumptions(generation: Generation, stack: str) -> Iterator[str]:
             f"A serving engine ({stack}) with fused kernels, a paged cache and CUDA graphs, and greedy choice. All "
             "requests start together and share no prefix. Queueing, tokenising and the network are not counted."
         )
-    if generation.devices > 1:
+    if generation.device_count > 1:
         yield (
-            f"The {generation.devices} GPUs are in one machine, linked at their description's link_gb_s, or at PCIe's "
-            f"{PCIE_GB_S} GB/s if it has none. Memory and power are each one's; energy and FLOPs are those of all."
+            f"The {generation.device_count} GPUs are in one machine, linked at their description's link_gb_s, or at "
+            f"PCIe's {PCIE_GB_S} GB/s if it has none. Memory and power are each one's; energy and FLOPs are those of "
+            "all."
         )
-    if generation.devices > GPUS_IN_A_MACHINE:
+    if generation.expert_devices > 1:
+        yield f"Each of {generation.expert_devices} GPUs holds whole experts, and a step waits for the busiest."
+    if generation.attention_ranks > 1:
+        yield (
+            f"Attention is data-parallel over {generation.attention_ranks} ranks, which each have as many requests and "
+            "their own cache. All tokens are gathered for the experts and scattered again. Throughput is that of all."
+        )
+    if generation.pipeline_stages > 1:
+        yield (
+            f"A step passes through the pipeline's {generation.pipeline_stages} stages in turn, with no overlap. "
+            "Weights, cache and pool are those of the stage with the most of each."
+        )
+    if generation.device_count > GPUS_IN_A_MACHINE:
         yield f"Few machines hold over {GPUS_IN_A_MACHINE} GPUs. A network between them is slower, and not modelled."

@@ -119,7 +119,9 @@ class Prediction:
     @property
     def device_count(self) -> int:
         """How many GPUs share the work."""
-        return max(int(self.settings.get(name) or 1) for name in ("tensor_parallel", "devices"))
+        names = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "devices")
+        shards, spread, stages, devices = (int(self.settings.get(name) or 1) for name in names)
+        return max(devices, max(shards, spread) * stages)
 
     @property
     def global_batch(self) -> int:

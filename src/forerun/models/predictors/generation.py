@@ -15,6 +15,7 @@ from forerun.models.core.interface import Basis, Cost, Estimate, Predictor, Timi
 from forerun.models.core.intervals import IntervalWidth, Widening
 from forerun.models.predictors import breakdown
 from forerun.models.predictors.additive import AdditivePredictor
+from forerun.models.predictors.training.energy import job_energy
 from forerun.workloads.core.generation import Generation
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.generation.steps import Steps
@@ -28,6 +29,8 @@ _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical"
 _NARROW_SERVED_WEIGHTS = math.log(1.4)
 _NARROW_EAGER_WEIGHTS = math.log(2.5)
 _UNMEASURED_SHARDS = math.log(2)
+_UNMEASURED_KERNELS = math.log(1.3)
+_UNMEASURED_STAGES = ("recurrence", "indexer")
 _MOST_MEASURED_DEVICES = 8
 
 
@@ -72,7 +75,10 @@ def estimate_workload(predictor: Predictor, captured: CapturedStep) -> Estimate:
     if decodes:
         costs[DECODE_STEP] = _total(decodes, LATENCY, 1 / generation.decode_steps)
     if all(_ENERGY in each.estimate.costs for each in stretches):
-        costs |= {_ENERGY: _total(stretches, _ENERGY, generation.devices), _POWER: _mean_power(stretches)}
+        costs |= {_ENERGY: _total(stretches, _ENERGY, _devices_at_work(generation)), _POWER: _mean_power(stretches)}
+        if generation.pipeline_stages > 1:  # each GPU waits while the batch is at the other stages
+            busy_share = 1 / generation.pipeline_stages
+            costs |= job_energy(costs, costs[LATENCY], busy_share, captured.device, generation.device_count)
     widenings = list(_widenings(generation, captured.graph.step.precision))
     if widenings:
         costs = {name: _widened(name, cost, widenings) for name, cost in costs.items()}
@@ -107,7 +113,12 @@ def total_flops(captured: CapturedStep) -> int:
     if generation is None:
         layout = captured.settings.layout
         return captured.flops * layout.tensor_parallel * layout.all_passes
-    return generation.devices * sum(steps * step.flops for steps, step in representative_steps(captured))
+    return _devices_at_work(generation) * sum(steps * step.flops for steps, step in representative_steps(captured))
+
+
+def _devices_at_work(generation: Generation) -> int:
+    """The GPUs that run a step's kernels at the same time. Those kernels cover a pipeline's stages in turn."""
+    return generation.devices * generation.attention_ranks
 
 
 def _generation(captured: CapturedStep) -> Generation:
@@ -168,7 +179,12 @@ def _widenings(generation: Generation, precision: str) -> Iterator[Widening]:
     if is_eager and generation.devices > 1:
         reason = "No measurement shares an eager model between GPUs, which costs the host more time."
         yield Widening(_UNMEASURED_SHARDS, reason)
-    if generation.devices > _MOST_MEASURED_DEVICES:
+    if any(stage.kind in _UNMEASURED_STAGES for stage in generation.stages):
+        reason = (
+            "No measurement has the kernels of recurrent layers or of sparse attention. Their times are worked out."
+        )
+        yield Widening(_UNMEASURED_KERNELS, reason)
+    if _devices_at_work(generation) > _MOST_MEASURED_DEVICES:
         yield Widening(_UNMEASURED_SHARDS, f"No measurement shares a model between over {_MOST_MEASURED_DEVICES} GPUs.")
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,13 +21,33 @@ STAGE_SIZES = {
     "plain_linear": ("outputs", "inputs"),  # never quantised
     "attention": ("heads", "kv_heads", "head_size", "window"),
     "latent_attention": ("heads", "latent_size", "head_size", "window"),
-    "experts": ("width", "inner", "experts", "active"),
+    "chunked_attention": ("heads", "kv_heads", "head_size", "window"),  # a query sees only its own chunk
+    "sparse_attention": ("heads", "latent_size", "head_size", "selected"),  # latent, over the keys of an indexer
+    "indexer": ("heads", "head_size", "selected"),
+    "short_convolution": ("channels", "taps"),
+    "recurrence": ("heads", "key_size", "value_size", "read", "state_element_bytes"),
+    "experts": ("width", "inner", "experts", "active"),  # a token's active ones are among those of all GPUs
+    "ungated_experts": ("width", "inner", "experts", "active"),
     "all_reduce": ("width",),
+    "dispatch": ("width",),  # every rank's tokens go to the experts
+    "combine": ("width",),  # and their results come back
+    "hand_over": ("width",),  # to the next GPUs of a pipeline
     "last_tokens": ("width",),  # from here on, only each request's last token goes on
 }
 # Their kernels depend on the count of requests or on their lengths. The others' depend only on the count of tokens,
 # which is that of the requests after "last_tokens".
-REQUEST_STAGES = frozenset({"attention", "latent_attention"})
+REQUEST_STAGES = frozenset(
+    {
+        *("attention", "latent_attention", "chunked_attention", "sparse_attention", "indexer"),
+        *("short_convolution", "recurrence"),
+    }
+)
+EXPERT_STAGES = ("experts", "ungated_experts")
+WEIGHT_STAGES = ("linear", "plain_linear", *EXPERT_STAGES)
+_STAGES_OF_FORMAT_5 = {
+    *("pass", "linear", "plain_linear", "attention", "latent_attention", "experts", "all_reduce", "last_tokens")
+}
+_KEYS_OF_FORMAT_6 = ("expert_devices", "pipeline_stages")
 
 
 class Stage(NamedTuple):
@@ -36,6 +56,11 @@ class Stage(NamedTuple):
     kind: str
     module: str
     sizes: tuple[int, ...]
+
+    @property
+    def window(self) -> int:
+        """The most tokens of a request that it keeps, or 0 if it has no such limit."""
+        return self.sizes[-1] if STAGE_SIZES[self.kind][-1] == "window" else 0
 
 
 class CacheLayer(NamedTuple):
@@ -83,7 +108,7 @@ class Generation:
 
     def narrowing(self, stage: Stage, precision: str) -> Narrowing | None:
         """Return how a stage's weights are quantised, or None if they are not."""
-        if stage.kind not in ("linear", "experts"):
+        if stage.kind not in ("linear", *EXPERT_STAGES):
             return None
         return self._narrowings.get(stage.module) or asked_narrowing(precision, self.weight_bits)
 
@@ -112,9 +137,21 @@ class Generation:
             **{name: each if len(set(each)) > 1 else each[0] for name, each in lengths.items()},
             "runtime": self.runtime,
             "tensor_parallel": self.devices if self.devices > 1 else None,
+            "expert_parallel": self.expert_devices if self.expert_devices > 1 else None,
+            "pipeline_parallel": self.pipeline_stages if self.pipeline_stages > 1 else None,
             "weight_bits": self.weight_bits if self.weight_bits in WEIGHT_BITS else None,
             "kv_bits": self.kv_bits,
         }
+
+    @property
+    def needs_format_6(self) -> bool:
+        """Whether a reader of earlier graph formats would misread it."""
+        has_later_stage = any(stage.kind not in _STAGES_OF_FORMAT_5 for stage in self.stages)
+        return has_later_stage or self.expert_devices > 1
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the record that `from_dict` reads. One that an earlier format holds keeps its keys."""
+        return {name: value for name, value in asdict(self).items() if name not in _KEYS_OF_FORMAT_6 or value != 1}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Generation":
@@ -153,6 +190,9 @@ class Generation:
             and all(type(count) is int and count > 0 for count in counts)
             and all(type(size) is int and size >= 0 for size in sizes)
             and all(len(stage.sizes) == len(STAGE_SIZES[stage.kind]) for stage in self.stages)
+            and all(min(stage.sizes) > 0 for stage in self.stages if stage.kind not in _STAGES_OF_FORMAT_5)
+            and (self.expert_devices == 1 or self.expert_devices % self.devices == 0)
+            and self.pipeline_stages == 1 + sum(stage.kind == "hand_over" for stage in self.stages)
             and self.kv_bits in (None, *KV_BITS)
             and isinstance(self.quantisation, str | None)
             and all(1 <= each.bits <= _MOST_BITS_A_WEIGHT for each in self._narrowings.values())

@@ -20,7 +20,7 @@ from forerun.workloads.core.front_ends import SAVED_GRAPH_SUFFIX
 from forerun.workloads.core.generation import Generation
 from forerun.workloads.core.precision import CUDNN_OPERATORS, FP32, FP32_STRICT
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 SUFFIX = SAVED_GRAPH_SUFFIX
 MAX_OPS = ContextVar("MAX_OPS", default=1_000_000)  # a server sets fewer
 _MAX_UNPACKED_BYTES = 512 * 2**20  # of a million operators
@@ -192,6 +192,8 @@ class Graph:
         records = (self.step, self.generation) if self.generation else (self.step,)
         has_optional_key = any(key in _stored(record) for record in records for key in _OPTIONAL_KEYS)
         precision = self.step.precision
+        if self.generation and self.generation.needs_format_6:
+            return 6
         if self.other_sizes:
             return 5
         if has_optional_key or self.conditions:

@@ -10,7 +10,15 @@ from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.core.input_spec import InputSpec
-from forerun.workloads.core.layout import DDP, FSDP, OFFLOADS, SHARDINGS, USUAL_DEVICES_PER_NODE, Layout
+from forerun.workloads.core.layout import (
+    DDP,
+    FSDP,
+    OFFLOADS,
+    SHARDINGS,
+    USUAL_DEVICES_PER_NODE,
+    Layout,
+    nearest_divisors,
+)
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, INT8, KV_BITS, WEIGHT_BITS
 from forerun.workloads.core.request_trace import RequestTrace
 from forerun.workloads.core.runtimes import EAGER, MEGATRON, RUNTIMES, SERVING, Runtime
@@ -221,7 +229,11 @@ class Settings:
         seen_by_capture=False,
     )
     pipeline_parallel: int | None = setting(
-        Count(), "Stages that share the layers out.", topic=Topic.SEVERAL_GPUS, mode="train", seen_by_capture=False
+        Count(),
+        "Stages that share the layers out, to train or to serve.",
+        topic=Topic.SEVERAL_GPUS,
+        mode=("train", "generate"),
+        needs_engine=True,
     )
     devices_per_node: int | None = setting(
         Count(),
@@ -402,6 +414,7 @@ class Settings:
             raise ForerunError(f"A serving engine has no autocast. Use --precision {str(self.precision)[4:]}.")
         if self.weight_bits and self.precision not in (None, "fp16", "bf16"):
             raise ForerunError("--weight-bits needs 16-bit activations. Use --precision fp16 or bf16, or leave it out.")
+        self._check_expert_groups()
         self._check_load()
         listed = {name: len(lengths) for name, lengths in self._listed_lengths().items()}
         if len(set(listed.values())) > 1:
@@ -413,6 +426,16 @@ class Settings:
         if self.batch and self.batch % count:
             raise ForerunError(
                 f"--batch {self.batch} is no multiple of the {count} requests that are listed. Leave it out."
+            )
+
+    def _check_expert_groups(self) -> None:
+        spread, shards = self.expert_parallel or 1, self.tensor_parallel or 1
+        if spread > 1 and spread % shards:
+            below = spread - spread % shards
+            multiples = f"{below} or {below + shards}" if below else str(shards)
+            raise ForerunError(
+                f"--tensor-parallel {shards} does not divide --expert-parallel {spread}. Use --tensor-parallel "
+                f"{nearest_divisors(spread, shards)}, or --expert-parallel {multiples}."
             )
 
     def _check_load(self) -> None:
@@ -528,6 +551,7 @@ NAMES = tuple(SETTING_SPECS)
 # These act on a training step only after it has been captured.
 JOB_SETTINGS = (
     *(name for name, spec in SETTING_SPECS.items() if spec.modes == ("train",) and not spec.seen_by_capture),
+    "pipeline_parallel",
     "devices",
 )
 _LENGTHS = tuple(name for name, spec in SETTING_SPECS.items() if isinstance(spec.type, Lengths))

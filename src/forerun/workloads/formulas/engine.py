@@ -28,7 +28,8 @@ def paged_attention(call: Call) -> Work:
 
 @formula("_engine_pass")
 def fused_pass(call: Call) -> Work:
-    return Work("elementwise", 2 * call.inputs[0].elements, call.bytes)
+    """A pass over a recurrent state says how much arithmetic that takes."""
+    return Work("elementwise", 2 * call.inputs[0].elements + call.attrs.get("flops", 0), call.bytes)
 
 
 @formula("all_reduce")

@@ -6,7 +6,8 @@ Measured kernels and served models are both built from these, so what is learned
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 from forerun.workloads.core.graph import Graph, Op, Step, Tensor
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS
@@ -22,6 +23,23 @@ Requests = Sequence[tuple[int, int]] | Mapping[tuple[int, int], int]
 def experts_touched(tokens: int, experts: int, active: int) -> int:
     """Return how many experts get a token, on average, if each token picks `active` of them evenly."""
     return max(active, round(experts * (1 - (1 - active / experts) ** tokens)))
+
+
+class Spread(NamedTuple):
+    """How whole experts are shared out."""
+
+    devices: int = 1  # that each hold as many
+    ranks: int = 1  # that each send as many tokens
+
+
+def _most_touched(tokens: int, experts: int, active: int, devices: int) -> int:
+    """Return how many experts get a token on the busiest device, which the others wait for. Each holds `experts`."""
+    if devices == 1:
+        return experts_touched(tokens, experts, active)
+    chance = 1 - (1 - active / (experts * devices)) ** tokens
+    deviations = NormalDist().inv_cdf((devices - 0.375) / (devices + 0.25))  # Blom's estimate of the largest draw
+    busiest = experts * chance + deviations * math.sqrt(experts * chance * (1 - chance))
+    return max(1, min(experts, tokens * active, round(busiest)))
 
 
 class EngineKernels:
@@ -85,16 +103,31 @@ class EngineKernels:
         self._run("_paged_attention", operands, result, requests=sum(each[2] for each in alike), pairs=pairs)
 
     def experts(
-        self, tokens: int, width: int, inner: int, experts: int, active: int, narrowing: Narrowing | None = None
+        self,
+        tokens: int,
+        width: int,
+        inner: int,
+        experts: int,
+        active: int,
+        narrowing: Narrowing | None = None,
+        *,
+        is_gated: bool = True,
+        spread: Spread | None = None,
     ) -> None:
-        """Add gated feed-forward experts, from the router's scores to the sum of their results."""
-        touched = experts_touched(tokens, experts, active)
-        routed = tokens * active
-        self.elementwise(tokens, experts, 2 * active)
-        self._product(routed, (touched, 2 * inner), width, narrowing or self._usual)
-        self.elementwise(routed, 2 * inner, inner)  # the gated activation
+        """Add feed-forward experts, from the router's scores to the sum of their results.
+
+        If they are spread, `experts` are one device's and `tokens` are one rank's.
+        """
+        devices, ranks = spread or Spread()
+        tokens *= ranks
+        touched = _most_touched(tokens, experts, active, devices)
+        routed = -(-tokens * active // devices)
+        widened = 2 * inner if is_gated else inner
+        self.elementwise(tokens, experts * devices, 2 * active)
+        self._product(routed, (touched, widened), width, narrowing or self._usual)
+        self.elementwise(routed, widened, inner)  # the activation
         self._product(routed, (touched, width), inner, narrowing or self._usual)
-        self.elementwise(tokens, active * width, width)  # the sum over each token's experts
+        self.elementwise(tokens, -(-active * width // devices), width)  # the sum over each token's experts
 
     def all_reduce(self, elements: int, devices: int) -> None:
         """Add a sum of so many elements over the devices."""
@@ -110,6 +143,18 @@ class EngineKernels:
         """Add a sum of so many elements over the devices, of which each keeps its share."""
         whole, share = (self._tensor(self._results, size) for size in (elements, -(-elements // devices)))
         self._run("reduce_scatter", [whole], share, devices=devices)
+
+    def hand_over(self, elements: int, devices: int) -> None:
+        """Add a message to the next stage of a pipeline. Each of its devices gets a share, and they join those."""
+        self.all_gather(2 * -(-elements // devices), 2)  # between two devices, that sends one share over a link
+        if devices > 1:
+            self.all_gather(elements, devices)
+
+    def stateful_pass(self, rows: int, read_width: int, written_width: int, state_bytes: int, flops: int = 0) -> None:
+        """Add a fused pass that also reads the requests' recurrent state, and writes it back."""
+        read = self._tensor(self._results, rows, read_width)
+        state = [self._tensor("uint8", state_bytes, role="buffer") for _ in ("old", "new") if state_bytes]
+        self._run("_engine_pass", [read, *state], self._tensor(self._results, rows, written_width), flops=flops)
 
     def elementwise(self, rows: int, read_width: int, written_width: int) -> None:
         """Add a fused pass over activations: a norm with its residual, a rotary embedding or a gated activation."""

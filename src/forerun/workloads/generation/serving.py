@@ -7,9 +7,10 @@ from typing import Any
 
 from forerun.workloads.core.generation import FIRST_DECODE, PREFILL, Generation, Stage, pair_lengths
 from forerun.workloads.core.graph import BEFORE_THE_STEP, Graph, Step, Storage
-from forerun.workloads.generation import weights
-from forerun.workloads.generation.dataflow import cannot_serve, split_into_parts
-from forerun.workloads.generation.engine import EngineKernels
+from forerun.workloads.generation import mixing, weights
+from forerun.workloads.generation.dataflow import split_into_parts
+from forerun.workloads.generation.engine import EngineKernels, Spread
+from forerun.workloads.generation.pipeline import stages_by_gpu
 from forerun.workloads.generation.staging import build_stages
 from forerun.workloads.quantisation.plan import Plan
 from forerun.workloads.resizing.sizes import Sizes
@@ -17,22 +18,20 @@ from forerun.workloads.resizing.sizes import Sizes
 CHUNK_TOKENS = 8192  # engines cut a longer prefill into pieces, which bounds its activations
 _POOLS = ("parameter", "buffer", "activation")  # an engine's tensors live in these, by their role
 _STREAM_COPIES = 3  # the residual, the layer's input and its result
+_INDEX_SCALE_BYTES = 4  # an indexer's key is kept in fp8, with one fp32 scale
 _UNEVEN = "The layers of {} are not all in one format. Each is counted in its own, but vLLM refuses such a checkpoint."
 
 
-def serving_graph(short_prefill: Graph, asked: Generation, step: Step, plan: Plan) -> Graph:
+def serving_graph(short_prefill: Graph, asked: Generation, step: Step, plan: Plan, is_chunked: bool = False) -> Graph:
     """Return the graph of a served generation.
 
-    `short_prefill` is the model's own, for one prompt. `asked` has no stages yet.
+    `short_prefill` is the model's own, for one prompt. `asked` has no stages yet. With `is_chunked`, the model's
+    windows are fixed chunks, and do not slide.
     """
     assert short_prefill.generation
-    caches = short_prefill.generation.caches
     tokens = short_prefill.generation.prompt_tokens[0]
     parts = split_into_parts(short_prefill, tokens)
-    attended = sum(short_prefill.storages[number].bytes for layer in caches for number in layer[:2])
-    if attended < short_prefill.generation.kv_cache_bytes:
-        raise cannot_serve("", "it keeps a state besides keys and values")
-    generation = replace(asked, stages=build_stages(parts, tokens, asked.devices))
+    generation = replace(asked, stages=build_stages(parts, tokens, asked, is_chunked))
     if plan.method:
         generation = weights.as_stored(generation, parts, plan)
     step = replace(step, parameter_bytes=weights.weight_bytes(short_prefill, parts, generation, step, plan))
@@ -52,7 +51,7 @@ class ServedGraph:
     def from_graph(cls, graph: Graph) -> "ServedGraph":
         assert graph.generation
         notes = {"assumptions": graph.assumptions, "warnings": graph.warnings, "conditions": graph.conditions}
-        return cls({"step": asdict(graph.step), "generation": asdict(graph.generation), **notes})
+        return cls({"step": asdict(graph.step), "generation": graph.generation.to_dict(), **notes})
 
     def holds(self, sizes: Sizes) -> bool:
         return True
@@ -130,13 +129,28 @@ def _run_stage(
             kernels.plain_linear(rows, outputs, inputs)
         case "attention", (heads, kv_heads, head_size, window):
             kernels.attention(requests, heads, kv_heads, head_size, window, generation.kv_bits)
-        case "latent_attention", (heads, _, head_size, window) if all(new == length for new, length in requests):
-            kernels.attention(requests, heads, heads, head_size, window)  # a prefill
-        case "latent_attention", (heads, latent_size, _, window):
-            # Every head reads the one latent as both key and value: these sizes give that traffic and work.
-            kernels.attention(requests, 2 * heads, 1, latent_size // 2, window, generation.kv_bits)
-        case "experts", (width, inner, experts, active):
-            kernels.experts(rows, width, inner, experts, active, generation.narrowing(stage, kernels.precision))
+        case "chunked_attention", (heads, kv_heads, head_size, window):
+            pieces = mixing.within_chunks(requests, window)
+            kernels.attention(pieces, heads, kv_heads, head_size, kv_bits=generation.kv_bits)
+        case "latent_attention" | "sparse_attention", sizes:
+            mixing.latent_attention(kernels, requests, sizes, generation.kv_bits, stage.kind == "sparse_attention")
+        case "indexer", (heads, head_size, selected):
+            mixing.indexer(kernels, requests, heads, head_size, selected)
+        case "short_convolution", (channels, _):
+            mixing.short_convolution(kernels, requests, channels, state_bytes(stage, kernels.precision))
+        case "recurrence", sizes:
+            mixing.recurrence(kernels, requests, sizes)
+        case "experts" | "ungated_experts", (width, inner, experts, active):
+            narrowing = generation.narrowing(stage, kernels.precision)
+            spread = Spread(generation.expert_devices, generation.attention_ranks)
+            is_gated = stage.kind == "experts"
+            kernels.experts(rows, width, inner, experts, active, narrowing, is_gated=is_gated, spread=spread)
+        case "dispatch", (width,):
+            kernels.all_gather(generation.attention_ranks * rows * width, generation.attention_ranks)
+        case "combine", (width,):
+            kernels.reduce_scatter(generation.attention_ranks * rows * width, generation.attention_ranks)
+        case "hand_over", (width,):
+            kernels.hand_over(rows * width, generation.devices)
         case "all_reduce", (width,):
             kernels.all_reduce(rows * width, generation.devices)
         case "last_tokens", (width,) if rows > sum(requests.values()):
@@ -146,21 +160,43 @@ def _run_stage(
 
 
 def cache_bytes(generation: Generation, step: Step) -> int:
-    """Return the size of one GPU's keys and values, when every request is at its longest."""
-    widths = Counter[int]()
+    """Return the size of the fullest GPU's keys, values and states, when every request is at its longest."""
     requests = generation.requests(step.batch)
-    for stage in generation.stages:
-        match stage.kind, stage.sizes:
-            case "attention", (_, kv_heads, head_size, window):
-                widths[window] += 2 * kv_heads * head_size
-            case "latent_attention", (_, latent_size, _, window):
-                widths[window] += latent_size
-    element_bytes = generation.kv_bits // 8 if generation.kv_bits else weights.element_bytes(step)
-    return element_bytes * sum(
-        width * count * min(prompt + new - 1, window or prompt + new)
-        for window, width in widths.items()
-        for (prompt, new), count in requests.items()
-    )
+    found = []
+    for stages in stages_by_gpu(generation.stages):
+        by_window = Counter[int]()
+        for stage in stages:
+            by_window[stage.window] += token_bytes(stage, step.precision, generation.kv_bits)
+        cached_bytes = sum(
+            size * count * min(prompt + new - 1, window or prompt + new)
+            for window, size in by_window.items()
+            for (prompt, new), count in requests.items()
+        )
+        found.append(cached_bytes + step.batch * sum(state_bytes(stage, step.precision) for stage in stages))
+    return max(found)
+
+
+def token_bytes(stage: Stage, precision: str, kv_bits: int | None) -> int:
+    """Return what a stage keeps of each token."""
+    element_bytes = kv_bits // 8 if kv_bits else weights.element_bytes(precision)
+    match stage.kind, stage.sizes:
+        case "attention" | "chunked_attention", (_, kv_heads, head_size, _):
+            return 2 * kv_heads * head_size * element_bytes
+        case "latent_attention" | "sparse_attention", (_, latent_size, _, _):
+            return latent_size * element_bytes
+        case "indexer", (_, head_size, _):
+            return head_size + _INDEX_SCALE_BYTES
+    return 0
+
+
+def state_bytes(stage: Stage, precision: str) -> int:
+    """Return what a stage keeps of each request, whatever its length."""
+    match stage.kind, stage.sizes:
+        case "short_convolution", (channels, taps):
+            return channels * (taps - 1) * weights.element_bytes(precision)
+        case "recurrence", (heads, key_size, value_size, _, element_bytes):
+            return heads * key_size * value_size * element_bytes
+    return 0
 
 
 def activation_bytes(generation: Generation, step: Step, chunk_tokens: int = CHUNK_TOKENS) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from forerun.workloads.core.dispatch import DispatchConfig
-from forerun.workloads.core.generation import Generation, pair_lengths
+from forerun.workloads.core.generation import EXPERT_STAGES, Generation, pair_lengths
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.runtimes import SERVING
 from forerun.workloads.core.settings import Settings
@@ -58,12 +58,13 @@ def _served(
         max_positions=max_positions(model),
         short_positions=short_positions(model),
         yarn_positions=yarn_positions(model),
+        expert_devices=settings.expert_parallel or 1,
+        pipeline_stages=settings.pipeline_parallel or 1,
     )
-    graph = serving.serving_graph(
-        own, asked, replace(own.step, precision=plan.precision, batch=settings.batch or 1), plan
-    )
+    step = replace(own.step, precision=plan.precision, batch=settings.batch or 1)
+    graph = serving.serving_graph(own, asked, step, plan, generating.has_chunked_windows(model))
     assumptions = [*spec.assumptions, *inputs.assumptions]
-    if any(stage.kind == "experts" for stage in (graph.generation or asked).stages):
+    if any(stage.kind in EXPERT_STAGES for stage in (graph.generation or asked).stages):
         assumptions.append("Each token picks its experts at random, and a step reads only those picked.")
     warnings = (*graph.warnings, *spec.warnings, *inputs.warnings, *own.warnings)
     return plan.described(replace(graph, assumptions=tuple(assumptions), warnings=warnings))

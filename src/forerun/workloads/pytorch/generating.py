@@ -30,6 +30,7 @@ _OWN_FAULT = "Check that the model's own generate runs."
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Of transformers' cache layers, those in which nothing grows but keys and values.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttention")
+_INDEXED_LAYER = "DynamicCompressedLayer"  # it also keeps an indexer's keys, which may be one for several tokens
 
 
 def generating_model(spec: ModelSpec) -> Any:
@@ -157,6 +158,12 @@ def record(model: Any, inputs: Mapping[str, Any], settings: Settings, recorder: 
     return Generation(prompts, new_tokens, EAGER.name, cache_bytes, settings.tensor_parallel or 1, caches=caches)
 
 
+def has_chunked_windows(model: Any) -> bool:
+    """Whether its windows are fixed chunks. They differ from sliding ones only in the values of a long mask."""
+    config = model.config.get_text_config()
+    return bool(getattr(config, "attention_chunk_size", None)) and not getattr(config, "sliding_window", None)
+
+
 def _window(layer: Any) -> int:
     return int(getattr(layer, "sliding_window", 0) or 0)
 
@@ -164,13 +171,18 @@ def _window(layer: Any) -> int:
 def _layers(model: nn.Module, cache: Any) -> list[Any]:
     """Return the cache's layers that have keys and values."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-    odd = next((type(each).__name__ for each in layers or () if not type(each).__name__.startswith(_PLAIN_LAYERS)), "")
+    odd = next((type(each).__name__ for each in layers or () if not _has_known_growth(each)), "")
     if layers is None or odd:
         what = f"its cache has a {odd}, whose growth is not known" if odd else "it keeps none of transformers' caches"
         raise ForerunError(
             f"Cannot generate with {type(model).__name__}: {what}. Leave out --mode to predict one forward pass."
         )
     return [layer for layer in layers if isinstance(getattr(layer, "keys", None), torch.Tensor) and layer.keys.numel()]
+
+
+def _has_known_growth(layer: Any) -> bool:
+    name = type(layer).__name__
+    return name.startswith(_PLAIN_LAYERS) or (name == _INDEXED_LAYER and not layer.compression_tails)
 
 
 def _skip(
@@ -182,6 +194,9 @@ def _skip(
     for layer in layers:
         for count in counts:
             layer.update(*(t.new_empty((*t.shape[:-2], count, t.shape[-1])) for t in (layer.keys, layer.values)))
+        index_keys = getattr(layer, "compressed_states", {})
+        for name, keys in index_keys.items():
+            index_keys[name] = nn.functional.pad(keys, (0, 0, 0, steps))
     later = dict(kwargs)
     for name in ("position_ids", "cache_position"):
         if kwargs.get(name) is not None:

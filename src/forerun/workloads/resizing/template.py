@@ -55,7 +55,7 @@ class Template:
                 **_ops(first.ops, second.ops, number),
                 **_storages(first.storages, second.storages, number),
                 "step": asdict(first.step),
-                "generation": first.generation and asdict(first.generation),
+                "generation": first.generation and first.generation.to_dict(),
                 "growing": [_growing_fields(one, other, number) for one, other in records],
                 "assumptions": [_note(*pair, number) for pair in zip(first.assumptions, second.assumptions)],  # noqa: B905
                 "warnings": first.warnings,

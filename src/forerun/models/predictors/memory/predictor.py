@@ -240,10 +240,11 @@ def _basis(captured: CapturedStep, widenings: Sequence[Widening]) -> Basis:
 def _beside_context(captured: CapturedStep) -> dict[str, int]:
     """What else lies outside the allocator."""
     settings = captured.settings
+    generation = captured.graph.generation
     found = {}
     if settings.layout.devices > 1:
         found["NCCL"] = platform.TRAINING_NCCL_BYTES
-    elif (settings.tensor_parallel or 1) > 1:
+    elif (generation.device_count if generation else settings.tensor_parallel or 1) > 1:
         found["NCCL"] = platform.NCCL_BYTES
     if settings.layout.gathers_weights:
         found["the pools of FSDP's streams"] = max(map(stream_pool_bytes, captured.stages))

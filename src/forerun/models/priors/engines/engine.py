@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from forerun.devices import Device
 from forerun.models.priors.engines.checkpoint import Checkpoint
-from forerun.models.priors.engines.paging import LayerGroup, Paging, layer_groups
+from forerun.models.priors.engines.paging import LayerGroup, Paging, States, layer_groups, recurrent_states
 from forerun.models.priors.memory import platform
 from forerun.workloads.core.generation import Generation, pair_lengths
 from forerun.workloads.core.graph import Graph, Step
@@ -123,7 +123,8 @@ class Engine(ABC):
 
     @property
     def max_requests(self) -> int:
-        return self.settings.max_requests or self.default_max_requests
+        """A step has at least one token for each request, so a small step lowers the default."""
+        return self.settings.max_requests or min(self.default_max_requests, self.settings.max_batch_tokens or MAX_COUNT)
 
     @property
     def started_requests(self) -> int:
@@ -133,7 +134,7 @@ class Engine(ABC):
     @property
     def chunk_tokens(self) -> int:
         """A step has at least one token for each request."""
-        return max(self.default_chunk_tokens, self.started_requests)
+        return max(self.settings.max_batch_tokens or self.default_chunk_tokens, self.started_requests)
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -146,7 +147,7 @@ class Engine(ABC):
     @property
     def context_bytes(self) -> int:
         """What is gone before the engine measures the card."""
-        nccl_bytes = platform.NCCL_BYTES if self.generation.devices > 1 else 0
+        nccl_bytes = platform.NCCL_BYTES if self.generation.device_count > 1 else 0
         context_bytes = platform.usual_context_bytes(self.device, str(self.settings.stack))
         return context_bytes + nccl_bytes + platform.host_bytes(self.device)
 
@@ -158,6 +159,15 @@ class Engine(ABC):
     @cached_property
     def groups(self) -> list[LayerGroup]:
         return layer_groups(self.generation, self.step)
+
+    @cached_property
+    def states(self) -> States:
+        return recurrent_states(self.generation, self.step)
+
+    @property
+    def layout_fault(self) -> str | None:
+        """Why it cannot share the model between the GPUs as it was asked to, if it cannot."""
+        return None
 
     @cached_property
     def chunk_activation_bytes(self) -> int:
@@ -268,11 +278,11 @@ class Engine(ABC):
         if self._needs_other_checkpoint(checkpoint):
             checkpoint = Checkpoint(QUANTISED_PLACEHOLDER, is_quantised=True)
         quantises = self._is_asked_for_fp8 and not checkpoint.is_quantised
-        has_own_limit = self.settings.max_requests or self.step.batch > self.max_requests
+        has_own_limit = self.settings.max_requests or self.started_requests != self.default_max_requests
         flags: Flags = {
             "--revision": checkpoint.revision or None,
             self.length_flag: self.request_tokens,
-            self.requests_flag: self.started_requests if has_own_limit else None,
+            self.requests_flag: self._flagged_requests if has_own_limit else None,
             "--quantization": "fp8" if quantises else None,
             **self._flags(),
         }
@@ -308,18 +318,25 @@ class Engine(ABC):
         return DTYPES.get(self.step.precision) if "precision" in self.settings.stated else None
 
     @property
-    def _raised_chunk_tokens(self) -> int | None:
-        return self.chunk_tokens if self.chunk_tokens > self.default_chunk_tokens else None
+    def _flagged_requests(self) -> int:
+        """The limit on requests, as the engine's flag counts them."""
+        return self.started_requests
 
     @property
-    def _shards(self) -> int | None:
-        return self.generation.devices if self.generation.devices > 1 else None
+    def _flagged_chunk_tokens(self) -> int | None:
+        is_own = self.settings.max_batch_tokens or self.chunk_tokens > self.default_chunk_tokens
+        return self.chunk_tokens if is_own else None
 
     def _needed_bytes(self, batch: int) -> int:
         lengths = Counter[int]()
         for (prompt, new), count in self.generation.requests(batch).items():
             lengths[prompt + new] += count
         return self.paging.needed_bytes(lengths)
+
+
+def if_several(count: int) -> int | None:
+    """Return a count for a flag whose default is 1."""
+    return count if count > 1 else None
 
 
 def rounded_down(share: float) -> float:

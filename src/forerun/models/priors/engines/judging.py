@@ -17,7 +17,7 @@ def judge_fit(engine: Engine) -> Verdict:
     """It is also tight if the memory holds the batch, but the engine may refuse the length, the card or the format."""
     if not engine.holds():
         return "does not fit"
-    may_refuse = engine.is_too_long or not _supports_card(engine) or engine.unloadable_traits
+    may_refuse = engine.is_too_long or not _supports_card(engine) or engine.unloadable_traits or engine.layout_fault
     return "fits" if engine.holds(with_spare=True) and not may_refuse else "tight"
 
 
@@ -61,6 +61,13 @@ def list_warnings(engine: Engine) -> Iterator[str]:
             f"{engine.name} does not load {' or '.join(traits)} by itself in {engine.settings.stack}, so it may not "
             "start. Choose another --stack, or another checkpoint."
         )
+    if engine.layout_fault:
+        yield engine.layout_fault
+    if engine.chunk_tokens > (engine.settings.max_batch_tokens or engine.chunk_tokens):
+        yield (
+            f"{engine.name} needs a token in each step for each of its {engine.started_requests:,} requests, so "
+            f"--max-batch-tokens {engine.settings.max_batch_tokens} is raised to that."
+        )
     yield from _start_up_warning(engine)
 
 
@@ -76,6 +83,11 @@ def list_assumptions(engine: Engine) -> Iterator[str]:
         yield (
             f"{engine.name} is started with {engine.length_flag}. Without it, its pool has to hold one request of "
             f"{engine.start_up_tokens:,} tokens."
+        )
+    if state_bytes := engine.paging.state_bytes:
+        yield (
+            f"Each request also takes {in_binary_units(state_bytes)} of the pool for its recurrent state. The pool is "
+            "taken to be divided between states and tokens as the requests need, with no states kept for prefixes."
         )
     has_windows = any(group.window for group in engine.groups)
     if has_windows and not any(group.window for group in engine.paging.groups):

@@ -1,14 +1,15 @@
 """What requests take of an engine's KV pool, which is handed out in blocks of tokens."""
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from forerun.workloads.core.generation import STAGE_SIZES, Generation, Stage
+from forerun.workloads.core.generation import Generation
 from forerun.workloads.core.graph import Step
 from forerun.workloads.generation import serving
+from forerun.workloads.generation.pipeline import stages_by_gpu
 
 
 class LayerGroup(NamedTuple):
@@ -19,18 +20,33 @@ class LayerGroup(NamedTuple):
     bytes_per_token: int  # of them all, on one GPU
 
 
+class States(NamedTuple):
+    """The recurrent layers, which keep as much of a short request as of a long one."""
+
+    layers: int = 0
+    bytes_per_request: int = 0  # of them all, on one GPU
+
+
 def layer_groups(generation: Generation, step: Step) -> list[LayerGroup]:
-    """Group a served generation's attention layers by their window."""
-    by_window: defaultdict[int, list[Stage]] = defaultdict(list)
-    for stage in generation.stages:
-        names = STAGE_SIZES[stage.kind]
-        if "window" in names:
-            by_window[stage.sizes[names.index("window")]].append(stage)
-    groups = []
-    for window, stages in by_window.items():
-        one_token = replace(generation, prompt_tokens=(1,), new_tokens=(1,), stages=tuple(stages))
-        groups.append(LayerGroup(window, len(stages), serving.cache_bytes(one_token, replace(step, batch=1))))
-    return groups
+    """Group the attention layers by their window. In a pipeline, they are those of the GPU with the most cache."""
+    found = []
+    for stages in stages_by_gpu(generation.stages):
+        layers, sizes = Counter[int](), Counter[int]()
+        for stage in stages:
+            if size := serving.token_bytes(stage, step.precision, generation.kv_bits):
+                layers[stage.window] += stage.kind != "indexer"  # whose keys go with its attention layer's
+                sizes[stage.window] += size
+        found.append([LayerGroup(window, layers[window], size) for window, size in sizes.items()])
+    return max(found, key=lambda groups: sum(group.bytes_per_token for group in groups))
+
+
+def recurrent_states(generation: Generation, step: Step) -> States:
+    """Return the recurrent layers. In a pipeline, they are those of the GPU with the most state."""
+    found = []
+    for stages in stages_by_gpu(generation.stages):
+        layers = sum(stage.kind == "short_convolution" for stage in stages)
+        found.append(States(layers, sum(serving.state_bytes(stage, step.precision) for stage in stages)))
+    return max(found, key=lambda states: states.bytes_per_request)
 
 
 @dataclass(frozen=True)
@@ -44,8 +60,8 @@ class Paging:
     state_bytes: int = 0  # a request's recurrent state on one GPU, whatever its length
 
     @classmethod
-    def keeping_every_token(cls, groups: list[LayerGroup], block_tokens: int) -> "Paging":
-        return cls(tuple(group._replace(window=0) for group in groups), block_tokens)
+    def keeping_every_token(cls, groups: list[LayerGroup], block_tokens: int, state_bytes: int = 0) -> "Paging":
+        return cls(tuple(group._replace(window=0) for group in groups), block_tokens, state_bytes=state_bytes)
 
     @property
     def bytes_per_token(self) -> int:

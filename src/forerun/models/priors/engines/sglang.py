@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
-from forerun.models.priors.engines.engine import Engine, Flags, Pool, rounded_down
+from forerun.models.priors.engines.engine import Engine, Flags, Pool, if_several, rounded_down
 from forerun.models.priors.engines.paging import Paging
 from forerun.models.priors.memory.platform import ENGINE_BYTES
 from forerun.workloads.quantisation import declaration
@@ -24,6 +24,7 @@ _TIERS = (
     _Tier(160, 8192, 256, 512),
     _Tier(math.inf, 16384, 512, 512),
 )
+_MOST_PREFILL_TOKENS = 16384  # the default of --max-prefill-tokens, a second limit on a step
 # The counts of prompt tokens that get a CUDA graph.
 _PREFILL_GRAPH_TOKENS = (
     *range(4, 33, 4),
@@ -63,12 +64,17 @@ class Sglang(Engine):
 
     @property
     def default_chunk_tokens(self) -> int:
-        return self._tier.chunk_tokens
+        """The ranks of data-parallel attention share one chunk."""
+        return max(1, self._tier.chunk_tokens // self.generation.attention_ranks)
 
     @property
     def chunk_tokens(self) -> int:
         """It decodes in steps of their own, so many requests do not raise it."""
-        return self.default_chunk_tokens
+        return self.settings.max_batch_tokens or self.default_chunk_tokens
+
+    @property
+    def max_requests(self) -> int:
+        return self.settings.max_requests or self.default_max_requests
 
     @property
     def default_max_requests(self) -> int:
@@ -82,7 +88,7 @@ class Sglang(Engine):
     @property
     def paging(self) -> Paging:
         """For a few designs it gives layers with a window a fifth less room, which is not counted here."""
-        return Paging.keeping_every_token(self.groups, block_tokens=1)
+        return Paging.keeping_every_token(self.groups, block_tokens=1, state_bytes=self.states.bytes_per_request)
 
     @property
     def request_tokens(self) -> int:
@@ -100,15 +106,28 @@ class Sglang(Engine):
 
     @property
     def _held_back_mib(self) -> float:
-        devices, tier = self.generation.devices, self._tier
-        graph_requests = tier.graph_requests if devices < 4 else tier.graph_requests_on_many
-        return 512 + 1.5 * tier.chunk_tokens + 2 * graph_requests + 128 * devices + self._prefill_graphs_mib
+        tier, ranks = self._tier, self.generation.attention_ranks
+        graph_requests = tier.graph_requests if self._stage_devices < 4 else tier.graph_requests_on_many
+        chunk_tokens = ranks * self.settings.max_batch_tokens if self.settings.max_batch_tokens else tier.chunk_tokens
+        held_mib = 512 + 1.5 * chunk_tokens + 2 * graph_requests + 128 * self.generation.device_count
+        if ranks > 1:  # its graphs are padded to the requests of all ranks
+            held_mib += graph_requests * ranks * (4.5 if graph_requests > 300 else 3)
+        return held_mib + self._prefill_graphs_mib
+
+    @property
+    def _stage_devices(self) -> int:
+        """What it calls the tensor-parallel size, which takes in the ranks of data-parallel attention."""
+        return self.generation.devices * self.generation.attention_ranks
+
+    @property
+    def _flagged_requests(self) -> int:
+        return self.started_requests * self.generation.attention_ranks
 
     @property
     def _prefill_graphs_mib(self) -> int:
         if self.device.capability is None:  # it captures them on CUDA only
             return 0
-        if any(stage.kind == "latent_attention" for stage in self.generation.stages):
+        if any(stage.kind in ("latent_attention", "sparse_attention") for stage in self.generation.stages):
             return 1536
         longest = min(self.chunk_tokens, self.request_tokens)
         return 8 * sum(tokens <= longest for tokens in _PREFILL_GRAPH_TOKENS)
@@ -122,8 +141,18 @@ class Sglang(Engine):
         return ["python", "-m", "sglang.launch_server", "--model-path", location]
 
     def _flags(self) -> Flags:
+        ranks, chunk_tokens = self.generation.attention_ranks, self._flagged_chunk_tokens
         return {
-            "--tp-size": self._shards,
+            "--chunked-prefill-size": chunk_tokens and ranks * chunk_tokens,
+            "--max-prefill-tokens": chunk_tokens if self.chunk_tokens > _MOST_PREFILL_TOKENS else None,
+            "--tp-size": if_several(self._stage_devices),
+            "--ep-size": if_several(self.generation.expert_devices),
+            "--dp-size": if_several(ranks),
+            "--enable-dp-attention": ranks > 1,
+            # Without these, the output layer and the dense layers are split over the GPUs of all ranks.
+            "--enable-dp-lm-head": ranks > 1,
+            "--moe-dense-tp-size": 1 if ranks > 1 and self.generation.devices == 1 else None,
+            "--pp-size": if_several(self.generation.pipeline_stages),
             "--dtype": self._asked_dtype,
             "--kv-cache-dtype": self._cache_dtype,
             self.share_flag: self.share,  # always, since its default moves with the release and the model's kind

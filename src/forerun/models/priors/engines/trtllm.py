@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forerun.models.priors.engines.checkpoint import Checkpoint
-from forerun.models.priors.engines.engine import Engine, Flags, Pool
+from forerun.models.priors.engines.engine import Engine, Flags, Pool, if_several
 from forerun.models.priors.engines.paging import Paging
 from forerun.models.priors.memory.platform import ENGINE_BYTES
 
@@ -33,7 +33,18 @@ class TensorRtLlm(Engine):
     @property
     def paging(self) -> Paging:
         """Unless its options file lists each layer's window."""
-        return Paging.keeping_every_token(self.groups, block_tokens=32)
+        return Paging.keeping_every_token(self.groups, block_tokens=32, state_bytes=self.states.bytes_per_request)
+
+    @property
+    def layout_fault(self) -> str | None:
+        shards = self.generation.devices
+        if shards == 1 or self.generation.attention_ranks == 1:
+            return None
+        return (
+            f"TensorRT-LLM's data-parallel attention gives each GPU requests of its own, so the command does not share "
+            f"attention between {shards} GPUs. Leave out --tensor-parallel, make it {self.generation.expert_devices}, "
+            "or choose another --stack."
+        )
 
     def command_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         yield from super().command_notes(checkpoint)
@@ -48,9 +59,12 @@ class TensorRtLlm(Engine):
 
     def _flags(self) -> Flags:
         return {
-            "--max_num_tokens": self._raised_chunk_tokens,
+            "--max_num_tokens": self._flagged_chunk_tokens,
             "--enable_chunked_prefill": max(self.generation.prompt_tokens) > self.chunk_tokens,
-            "--tp_size": self._shards,
+            "--tp_size": if_several(self.generation.devices * self.generation.attention_ranks),
+            "--ep_size": if_several(self.generation.expert_devices),
+            "--enable_attention_dp": self.generation.attention_ranks > 1,
+            "--pp_size": if_several(self.generation.pipeline_stages),
             "--kv_cache_dtype": "fp8" if self.generation.kv_bits == 8 else None,
             self.share_flag: self.settings.memory_share,
         }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from forerun.models.priors.engines.engine import DTYPES, Engine, Flags, Pool, rounded_down
+from forerun.models.priors.engines.engine import DTYPES, Engine, Flags, Pool, if_several, rounded_down
 from forerun.models.priors.engines.paging import LayerGroup, Paging
 from forerun.models.priors.memory.platform import ENGINE_BYTES
 from forerun.workloads.quantisation import declaration
@@ -95,7 +95,16 @@ class Vllm(Engine):
     def paging(self) -> Paging:
         block_tokens = 64 if self.release >= _FIRST_TO_TAKE_THE_CARD else 16
         steps_in_flight = 2 if self.release >= _FIRST_WITH_TWO_STEPS_IN_FLIGHT else 1
-        return Paging(_padded(self.groups), block_tokens, steps_in_flight * self.chunk_tokens)
+        in_flight_tokens = steps_in_flight * self.chunk_tokens
+        if not self.states.layers:
+            return Paging(_padded(self.groups), block_tokens, in_flight_tokens)
+        # All layers share one size of page, so blocks grow until one layer's holds a recurrent layer's state.
+        token_bytes = max(group.bytes_per_token // group.layers for group in self.groups)
+        state_bytes = self.states.bytes_per_request / self.states.layers
+        block_tokens *= math.ceil(state_bytes / (block_tokens * token_bytes))
+        pages = LayerGroup(0, self.states.layers, self.states.layers * block_tokens * token_bytes)
+        *groups, states = _padded([*self.groups, pages])
+        return Paging(tuple(groups), block_tokens, in_flight_tokens, states.bytes_per_token)
 
     @property
     def max_positions(self) -> int | None:
@@ -132,8 +141,11 @@ class Vllm(Engine):
     def _flags(self) -> Flags:
         return {
             # It refuses to run more requests than a step has tokens.
-            "--max-num-batched-tokens": self._raised_chunk_tokens,
-            "--tensor-parallel-size": self._shards,
+            "--max-num-batched-tokens": self._flagged_chunk_tokens,
+            "--tensor-parallel-size": if_several(self.generation.devices),
+            "--data-parallel-size": if_several(self.generation.attention_ranks),
+            "--enable-expert-parallel": self.generation.expert_devices > 1,
+            "--pipeline-parallel-size": if_several(self.generation.pipeline_stages),
             "--dtype": self._asked_dtype,
             "--kv-cache-dtype": self._cache_dtype,
             self.share_flag: self.settings.memory_share,

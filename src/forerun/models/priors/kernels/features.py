@@ -183,7 +183,8 @@ def _main(kernel: Kernel) -> Operand:
 
 def _weight_bytes(kernel: Kernel) -> int:
     """Those that no earlier kernel left in the cache."""
-    roles = ("parameter", "buffer") if kernel.work.op_class == "attention" else ("parameter",)
+    reads_requests_state = kernel.work.op_class == "attention" or kernel.call.kind == "_engine_pass"
+    roles = ("parameter", "buffer") if reads_requests_state else ("parameter",)
     return min(kernel.work.bytes, sum([t.bytes for t in kernel.call.inputs if t.role in roles]))
 
 

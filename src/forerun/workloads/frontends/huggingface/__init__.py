@@ -14,6 +14,7 @@ from forerun.workloads.core.settings import Settings
 from forerun.workloads.frontends.huggingface import dtype as dtypes
 from forerun.workloads.frontends.huggingface.config import SIDECARS, checkpoint_folder, read_config
 from forerun.workloads.frontends.huggingface.limits import LAYER_COUNTS, bounded_build, check_counts
+from forerun.workloads.frontends.huggingface.renaming import own_class_name
 from forerun.workloads.frontends.source import Building, TorchSource
 from forerun.workloads.quantisation import declared_in
 
@@ -78,6 +79,8 @@ class HuggingFaceSource(TorchSource):
         return _hub_closed()
 
     def build(self, building: Building) -> "ModelSpec":
+        import transformers
+
         from forerun.workloads.pytorch.huggingface_inputs import inputs_for, position_limit
         from forerun.workloads.pytorch.model_spec import ModelSpec
 
@@ -93,6 +96,11 @@ class HuggingFaceSource(TorchSource):
         if self.config.get("auto_map"):
             warnings.append(
                 f"The config names hub code, which is never run: this is transformers' {model_class.__name__}."
+            )
+        elif self._architecture and not hasattr(transformers, self._architecture):
+            warnings.append(
+                f"transformers has no {self._architecture!r:.80}, so this is its {model_class.__name__}, "
+                "which has the config's model_type and the same head."
             )
         dtype = _stated_dtype(config) or self._stored_dtype
         precision = dtypes.PRECISIONS.get(dtype, "fp32") if dtype else self._guess(module).precision
@@ -154,14 +162,22 @@ class HuggingFaceSource(TorchSource):
                 untie_marked(module)
         return module
 
-    def _model_class(self) -> Any:
-        import transformers
-
+    @property
+    def _architecture(self) -> str | None:
         names = self.config.get("architectures")
         if not names:
             return None
-        name = str(names[0] if isinstance(names, list) else names)
+        return str(names[0] if isinstance(names, list) else names)
+
+    def _model_class(self) -> Any:
+        import transformers
+
+        name = self._architecture
+        if name is None:
+            return None
         found = getattr(transformers, name, None)
+        if found is None and (own_name := own_class_name(name, str(self.config.get("model_type")))):
+            found = getattr(transformers, own_name, None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
         raise self._unknown("architecture", name, dir(transformers))
