@@ -69,8 +69,14 @@ def test_every_aggregated_line_becomes_a_row_under_its_own_id(forerun_cli, tmp_p
     rows = {row.run: row for row in dataset.rows()}
     assert (rows["plain"].costs, rows["plain"].group) == ({"ttft_ms": 40.5, "tpot_ms": 6.25}, "tiny")
     assert rows["plain"].settings.chosen() == {
-        **{"mode": "generate", "runtime": "serving", "stack": "vllm-0.19.0", "precision": "bf16"},
-        **{"concurrency": 8, "seq": 64, "new_tokens": 16, "tensor_parallel": 2},
+        "mode": "generate",
+        "runtime": "serving",
+        "stack": "vllm-0.19.0",
+        "precision": "bf16",
+        "concurrency": 8,
+        "seq": 64,
+        "new_tokens": 16,
+        "tensor_parallel": 2,
     }
     plain, narrow = (dataset.graph(rows[run].graph_hash) for run in ("plain", "narrow"))
     assert (plain.step.batch, plain.generation.prompt_tokens, plain.generation.quantisation) == (1, (64,), None)

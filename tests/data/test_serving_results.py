@@ -12,10 +12,22 @@ from forerun.devices import find_device
 from forerun.errors import ForerunError
 
 RESULT = {
-    **{"date": "20260131-120000", "backend": "openai", "label": None, "model_id": "acme/tiny", "num_prompts": 100},
-    **{"request_rate": 4.0, "burstiness": 1.0, "max_concurrency": None, "duration": 26.0, "completed": 100},
-    **{"total_input_tokens": 6430, "total_output_tokens": 2100, "mean_ttft_ms": 50.0, "p99_ttft_ms": 90.0},
-    **{"mean_tpot_ms": 10.0, "mean_e2el_ms": 250.0},
+    "date": "20260131-120000",
+    "backend": "openai",
+    "label": None,
+    "model_id": "acme/tiny",
+    "num_prompts": 100,
+    "request_rate": 4.0,
+    "burstiness": 1.0,
+    "max_concurrency": None,
+    "duration": 26.0,
+    "completed": 100,
+    "total_input_tokens": 6430,
+    "total_output_tokens": 2100,
+    "mean_ttft_ms": 50.0,
+    "p99_ttft_ms": 90.0,
+    "mean_tpot_ms": 10.0,
+    "mean_e2el_ms": 250.0,
 }
 COSTS = {"latency_ms": 250, "ttft_ms": 50, "tpot_ms": 10}
 SERVED = {"mode": "generate", "runtime": "serving", "stack": "vllm-0.11"}

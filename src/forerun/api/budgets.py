@@ -8,9 +8,20 @@ from typing import Any
 
 from forerun._util.numbers import UNSIGNED_NUMBER, read_number
 from forerun._util.text import in_binary_units, significant
-from forerun.data.costs import COST_SPECS, COSTS, HOURS, JOB_ENERGY, JOB_PRICE
+from forerun.data.costs import (
+    CAPACITY,
+    COST_SPECS,
+    COSTS,
+    HOURS,
+    JOB_ENERGY,
+    JOB_PRICE,
+    PERCENTILES,
+    WAITS,
+    percentile_name,
+)
 from forerun.data.units import cost_in_unit
 from forerun.errors import ForerunError, did_you_mean
+from forerun.models.core.costs import LATENCY
 from forerun.models.core.interface import Cost
 from forerun.models.priors.fpga.table import RESOURCES
 from forerun.results.fpga import DesignPrediction
@@ -19,9 +30,13 @@ from forerun.results.prediction import Prediction
 _FITS = "fits"
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _OF_MODEL = ("parameters", "flops")  # these hold whether or not the model can run
-_OTHER_FIGURES = ("samples_per_s", "tokens_per_s", "per_million_samples", "per_million_tokens", *_OF_MODEL)
+_RATES = ("samples_per_s", "requests_per_s", "tokens_per_s")
+_PRICES = ("per_million_samples", "per_million_requests", "per_million_tokens")
+_OTHER_FIGURES = (*_RATES, *_PRICES, *_OF_MODEL)
+_WAITS = (*WAITS, *(percentile_name(wait, percent) for wait in WAITS for percent in PERCENTILES))
 _UNSTORED_COSTS = tuple(name for name in COST_SPECS if name not in COSTS)
-_NEEDS = dict.fromkeys(("per_million_samples", "per_million_tokens"), "--price-per-hour")
+_NEEDS = dict.fromkeys(_PRICES, "--price-per-hour")
+_NEEDS |= dict.fromkeys((*set(_WAITS) - {LATENCY}, CAPACITY), "a load, like --mode generate --rate 10")
 _NEEDS |= dict.fromkeys((HOURS, JOB_ENERGY), "--tokens or --samples to a training step")
 _NEEDS[JOB_PRICE] = "--price-per-hour, and --tokens or --samples, to a training step"
 _FORM = re.compile(rf"([a-z_]+)(?:\.(value|low|high))?\s*(<=|>=|<|>)\s*({UNSIGNED_NUMBER})\s*([a-z]+|%)?")
@@ -79,6 +94,11 @@ class Budget:
         figure, factor = (name, 0.01) if is_share else _figure_and_factor(given, name, unit)
         return cls(given.strip(), figure, match[2] or "value", match[3], limit * factor, is_share)
 
+    @property
+    def tightens_with_load(self) -> bool:
+        """Whether more traffic makes it harder to keep. It shares out a server's energy and price."""
+        return self.comparison.startswith("<") and self.figure not in ("energy_j", *_PRICES)
+
     def check(self, answer: Prediction) -> Check:
         """Check an answer. A model that does not fit its device keeps no budget on a cost, since it never runs."""
         if self.figure == _FITS:
@@ -107,6 +127,13 @@ class Budget:
         if answer.fits is False:
             found = f"the model does not fit {answer.device}, so it cannot run there. With room it would be {found}"
             return Check(self.text, is_met=False, is_sure=True, found=found)
+        if self.figure in _WAITS and answer.may_be_overloaded:
+            holds = f"it holds about {significant(answer.costs[CAPACITY].value)} requests a second"
+            if answer.is_overloaded:
+                is_sure = answer.settings["rate"] > answer.costs[CAPACITY].high or not keeps["low"]
+                return Check(self.text, is_met=False, is_sure=is_sure, found=f"the server is overloaded, as {holds}")
+            found += f", and the server may be overloaded, as {holds}"
+            return Check(self.text, is_met and self.end != "high", is_sure and not is_met, found)
         if answer.verdict is None and answer.memory:  # withheld, since the weights are not modelled
             found += f", and whether the model fits {answer.device} cannot be told"
             return Check(self.text, is_met, is_sure=False, found=found)
@@ -139,6 +166,10 @@ def _unstored_in_unit(name: str, unit: str) -> tuple[str, float] | None:
     """Read `mfu>40%`, or a size like `host_memory<512GiB`, which takes the units that memory does."""
     if name in _UNSTORED_COSTS and COST_SPECS[name].kind == "share" and unit == "%":
         return name, 0.01
+    if percentile := re.fullmatch(r"(\w+)(_p\d+)(_\w+)?", name):  # it takes the units that its mean does
+        found = cost_in_unit(percentile[1] + (percentile[3] or ""), unit)
+        if found and (cost := found[0].replace("_ms", f"{percentile[2]}_ms")) in _WAITS:
+            return cost, found[1]
     for cost in (cost for cost in _UNSTORED_COSTS if COST_SPECS[cost].unit == "bytes"):
         stem = cost.removesuffix("_bytes")
         if name.startswith(stem) and (found := cost_in_unit("memory" + name.removeprefix(stem), unit)):

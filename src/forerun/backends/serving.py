@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from forerun.backends import load
+from forerun.backends.interface import Estimates
 from forerun.backends.kernels import KernelBackend
 from forerun.devices import Device
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.priors.engines import Checkpoint
-from forerun.results.generation import GenerationPrediction
+from forerun.results.generation import GenerationPrediction, list_layout_assumptions, span_of
+from forerun.results.load import LoadPrediction
 from forerun.results.prediction import Prediction
 from forerun.workloads.core.runtimes import ENGINES
 from forerun.workloads.core.settings import Settings
@@ -41,10 +44,49 @@ class ServingBackend(KernelBackend):
                     return max(releases, key=stack_version)
         return NEWEST_STACKS[ENGINES[0]]
 
+    def estimate(self, captured: CapturedStep, predictors: "PredictorSet") -> Estimates:
+        if not captured.settings.is_under_load:
+            return super().estimate(captured, predictors)
+        latency = predictors.serving.estimate(captured)
+        assert latency.load is not None
+        memory = load.at_fullest(predictors.memory.estimate(latency.load.alone), latency.load)
+        return Estimates(memory=memory, latency=latency)
+
+    def predict(self, source: Source, captured: CapturedStep, predictors: "PredictorSet") -> Prediction:
+        if not captured.settings.is_under_load:
+            return super().predict(source, captured, predictors)
+        estimates = self.estimate(captured, predictors)
+        served = estimates.latency.load
+        assert served is not None
+        fields = self.answer_fields(source, served.alone, estimates, predictors)
+        fields["assumptions"] = (*load.list_assumptions(captured, served), *fields["assumptions"])
+        fields["throughput"] = {name: rate.value for name, rate in served.rates.items()}
+        fields["time_shares"] = served.time_shares
+        prompts, new_tokens = zip(*served.lengths, strict=True)
+        return LoadPrediction(
+            **_with_engine(source, served.alone, fields),
+            spans=(span_of(prompts), span_of(new_tokens)),
+            load=served.point.load,
+            throughput_costs=served.rates,
+            split=served.split,
+            preemptions_per_request=served.preemptions_per_request,
+            most_in_flight=served.most_in_flight,
+            _curve=served.curve,
+        )
+
+    def run_assumptions(self, captured: CapturedStep) -> list[str]:
+        if captured.settings.is_under_load and captured.graph.generation:
+            return list(list_layout_assumptions(captured.graph.generation))
+        return super().run_assumptions(captured)
+
     def generation_answer(self, source: Source, captured: CapturedStep, fields: dict[str, Any]) -> Prediction:
-        """Add the engine's memory budget and its command line, where the weights' size is known."""
-        if captured.engine and not captured.graph.step.has_unmodelled_weights:
-            checkpoint = Checkpoint.named(source.name, source.is_quantised)
-            fields["engine"] = captured.engine.budget(checkpoint)
-            fields["assumptions"] += tuple(captured.engine.command_notes(checkpoint))
-        return GenerationPrediction(**fields)
+        return GenerationPrediction(**_with_engine(source, captured, fields))
+
+
+def _with_engine(source: Source, captured: CapturedStep, fields: dict[str, Any]) -> dict[str, Any]:
+    """Add the engine's memory budget and its command line, where the weights' size is known."""
+    if captured.engine is None or captured.graph.step.has_unmodelled_weights:
+        return fields | {"engine": None}
+    checkpoint = Checkpoint.named(source.name, source.is_quantised)
+    assumptions = (*fields["assumptions"], *captured.engine.command_notes(checkpoint))
+    return fields | {"engine": captured.engine.budget(checkpoint), "assumptions": assumptions}

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun._util.text import align_columns, in_binary_units, significant
-from forerun.data.costs import COST_SPECS, HOURS, JOB_PRICE
+from forerun.data.costs import CAPACITY, COST_SPECS, HOURS, JOB_PRICE, TPOT, TTFT
 from forerun.results.fpga import DesignPrediction
 from forerun.results.generation import GenerationPrediction
+from forerun.results.load import LoadPrediction
 from forerun.results.mlir import ProgramPrediction
 from forerun.results.prediction import Prediction
 
 _LATENCY_HEADER = ("Latency ms", "90% interval", "Basis")
 _FIT_HEADER = ("Memory", "Fit", "Cost")
 _DESIGN_COSTS = ("lut", "ff", "dsp", "bram", "cycles", "interval_cycles")
+_LOAD_COSTS = (TTFT, TPOT, CAPACITY)
 _PROGRAM_COSTS = ("instructions", "spills")
 
 
@@ -71,7 +73,7 @@ def _fit_cells(answer: Prediction) -> list[str]:
     if hours := answer.costs.get(HOURS):
         total = answer.costs.get(JOB_PRICE)
         price = (f"{significant(total.value)} for " if total else "") + f"{significant(hours.value)} hours"
-    return [in_binary_units(memory.value) if memory else "", answer.verdict or "", price]
+    return [in_binary_units(memory.value) if memory else "", answer.standing, price]
 
 
 def _count_cells(answer: Prediction, names: tuple[str, ...]) -> list[str]:
@@ -95,6 +97,18 @@ def _generation_cells(answer: GenerationPrediction) -> list[str]:
     rate = answer.throughput.get("tokens_per_s")
     speeds = [*steps, significant(rate) if rate else ""]
     return [*question, precision, *speeds, *_latency_cells(answer), *_fit_cells(answer)]
+
+
+def _load_cells(answer: LoadPrediction) -> list[str]:
+    question = [answer.workload.name, answer.place, answer.load_name, *answer.spans, answer.precision_label]
+    figures = [significant(answer.costs[name].value) if name in answer.costs else "" for name in _LOAD_COSTS]
+    return [
+        *question,
+        *figures,
+        significant(answer.throughput["tokens_per_s"]),
+        *_latency_cells(answer),
+        *_fit_cells(answer),
+    ]
 
 
 def _design_cells(answer: DesignPrediction) -> list[str]:
@@ -125,6 +139,14 @@ _LAYOUTS: dict[type, _Layout] = {
         ),
         right=(3, 4, 5, 7, 8, 9, 10, 11, 13),
         cells=_generation_cells,
+    ),
+    LoadPrediction: _Layout(
+        header=(
+            *("Model", "Device", "Load", "Prompt", "New", "Precision"),
+            *("TTFT ms", "TPOT ms", "Highest rate", "Tokens/s", *_LATENCY_HEADER, *_FIT_HEADER),
+        ),
+        right=(3, 4, 6, 7, 8, 9, 10, 11, 13),
+        cells=_load_cells,
     ),
     DesignPrediction: _Layout(
         header=("Model", "Device", "Runtime", "Precision", "Reuse", *_headings(_DESIGN_COSTS), "Fit"),

@@ -12,7 +12,10 @@ MFU = "mfu"  # the model's own FLOPs, with no recomputation, over what the GPUs'
 HOURS, JOB_ENERGY, JOB_PRICE = "hours", "energy_kwh", "price"  # of a whole training job
 HOST_MEMORY = "host_memory_bytes"  # what offloading takes of one node's
 TTFT, TPOT = "ttft_ms", "tpot_ms"  # under load: means over requests, as the latency then is
+WAITS = (TTFT, TPOT, "latency_ms")
 PERCENTILES = (50, 90, 99)
+CAPACITY = "max_rate_per_s"  # the most requests a second that a server answers
+IN_FLIGHT, CACHE_USE = "requests_in_flight", "kv_cache_use"  # means over time; the second is a share of the pool
 
 SMALLEST_FLOOR = 1e-9
 _FLOORS = {"amount": SMALLEST_FLOOR, "share": 1e-3, "count": 1.0}
@@ -54,6 +57,20 @@ class CostSpec:
         return self.own_page_label or self.label
 
 
+def percentile_name(wait: str, percent: int) -> str:
+    """Return the name of a wait's percentile: "ttft_p99_ms" for "ttft_ms"."""
+    return f"{wait.removesuffix('_ms')}_p{percent}_ms"
+
+
+def _percentiles(wait: str, label: str) -> list[CostSpec]:
+    return [
+        CostSpec(
+            percentile_name(wait, percent), f"{label}, p{percent}", "ms", is_stored=False, is_on_page=percent == 99
+        )
+        for percent in PERCENTILES
+    ]
+
+
 # In the order of the web page. Stored tasks and predictors rely on the order of those that are here, so keep it.
 _DECLARED = (
     CostSpec("latency_ms", "Latency", "ms"),
@@ -62,6 +79,12 @@ _DECLARED = (
     CostSpec("decode_step_ms", "Decode step", "ms", own_page_label="Each further token"),
     CostSpec(TTFT, "First token", "ms"),
     CostSpec(TPOT, "Per token", "ms"),
+    *_percentiles(TTFT, "First token"),
+    *_percentiles(TPOT, "Per token"),
+    *_percentiles("latency_ms", "Latency"),
+    CostSpec(CAPACITY, "Highest rate", is_stored=False, own_page_label="Highest rate, in requests a second"),
+    CostSpec(IN_FLIGHT, "In flight", is_stored=False, own_page_label="Requests in flight"),
+    CostSpec(CACHE_USE, "Cache use", kind="share", is_stored=False),
     CostSpec("allocated_bytes", "Allocated", "bytes", "count", is_on_page=False),
     CostSpec("reserved_bytes", "Reserved", "bytes", "count", is_on_page=False),
     CostSpec("memory_bytes", "Memory", "bytes", "count", own_heading="Process memory"),

@@ -9,9 +9,10 @@ from itertools import groupby
 from typing import Any
 
 from forerun._util.text import align_columns, format_notes, in_binary_units, printable, significant
-from forerun.data.costs import COST_SPECS, HOURS, JOB_PRICE
+from forerun.data.costs import CAPACITY, COST_SPECS, HOURS, JOB_PRICE, TPOT, TTFT
 from forerun.errors import ForerunError
 from forerun.results.comparison_plot import save_plot
+from forerun.results.load import LoadPrediction
 from forerun.results.prediction import Prediction
 from forerun.results.ranking import Entry, merit, point_name, throughput_unit
 from forerun.workloads.core.settings import SETTING_SPECS
@@ -24,6 +25,7 @@ _LEGEND = {
 }
 _SUPERLATIVES = {"throughput": "Highest throughput", "energy": "Least energy", "cost": "Lowest cost"}
 _MOST_NAMED = 4
+_FURTHER_COSTS = (HOURS, JOB_PRICE, TTFT, TPOT, CAPACITY)  # each has a column if any answer has it
 _MODES = {"infer": "inference", "train": "training step", "generate": "generation"}
 
 
@@ -70,6 +72,8 @@ class Comparison:
             how = f"{settings['runtime']} {how}"
         if first.device_count > 1:
             how += f", on {first.device_count} GPUs"
+        if isinstance(first, LoadPrediction):
+            how += f", {first.load_name}"
         if settings["clock_mhz"]:
             how += f", at {settings['clock_mhz']:,} MHz"
         proviso = " at a shared price" if self.rank_by == "cost" and self.shared_price else ""
@@ -155,14 +159,16 @@ class Comparison:
     def _tables(self) -> Iterator[tuple[str, list[list[str]], list[str]]]:
         """For each point: its heading, its cells, and why some devices have none."""
         headings = self.headings()
-        totals = [name for name in (HOURS, JOB_PRICE) if any(name in answer.costs for answer in self._answers())]
+        totals = [name for name in _FURTHER_COSTS if any(name in answer.costs for answer in self._answers())]
         header = ["", "Device", "Fit", "Memory", *(heading for heading, _ in headings.values())]
-        header += [COST_SPECS[name].heading for name in totals]
+        header += [", ".join(filter(None, (COST_SPECS[name].heading, COST_SPECS[name].unit))) for name in totals]
         for rows in self.points():
             cells = [header]
             for row in rows:
                 if answer := row.prediction:
                     shown = answer.costs if row.may_fit else {}
+                    if answer.standing == "overloaded":
+                        shown = {CAPACITY: answer.costs[CAPACITY]}
                     of_job = [significant(shown[name].value) if name in shown else "" for name in totals]
                     cells.append(_cells(row, answer, headings, self.rank_by) + of_job)
             yield point_name(rows).capitalize(), cells, list(_reasons(rows))
@@ -175,6 +181,8 @@ class Comparison:
             lines += [f"In {label}: {', '.join(names)}." for label, names in precisions.items()]
         if len(self.points()) > 1 and self.rank_by in _SUPERLATIVES and (best := self.best):
             lines.append(f"{_SUPERLATIVES[self.rank_by]} of all: {best.device}, {point_name([best])}.")
+        if not shown and any(answer.is_overloaded for answer in self._answers()):
+            return [*lines, "None of them holds that rate. Add --replicas, or find it with `forerun fit --find rate`."]
         if not shown:
             return [*lines, "It fits on none of them. `forerun fit` says what would help."]
         marks = {_MARKS.get(cost.basis) for row in shown for cost in row.measures.values()}
@@ -210,7 +218,7 @@ def _cells(row: Entry, answer: Prediction, headings: Mapping[str, tuple[str, flo
     memory = answer.costs.get("memory_bytes")
     measures = row.measures if row.may_fit else {}
     mark = "~" if row.overlaps_previous else ""
-    cells = [f"{mark}{row.rank or ''}", row.device, answer.verdict or "not known"]
+    cells = [f"{mark}{row.rank or ''}", row.device, answer.standing or "not known"]
     cells.append(in_binary_units(memory.value) if memory else "")
     for name, (_, factor) in headings.items():
         if cost := measures.get(name):

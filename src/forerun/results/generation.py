@@ -70,7 +70,7 @@ class GenerationPrediction(Prediction):
     def spans(self) -> tuple[str, str]:
         """The prompts' lengths and the counts of new tokens, each like "512" or "100 to 2,000"."""
         prompts, new_tokens = self._lengths()
-        return _span(prompts), _span(new_tokens)
+        return span_of(prompts), span_of(new_tokens)
 
     def _lengths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         seq, new_tokens = (self.settings[name] for name in ("seq", "new_tokens"))
@@ -125,7 +125,8 @@ class GenerationPrediction(Prediction):
         return [("To start the engine", self.engine.command)] if self.engine else []
 
 
-def _span(lengths: tuple[int, ...]) -> str:
+def span_of(lengths: tuple[int, ...]) -> str:
+    """Return lengths in words, like "512" or "100 to 2,000"."""
     return " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
 
 
@@ -140,6 +141,11 @@ def list_assumptions(generation: Generation, stack: str) -> Iterator[str]:
             f"A serving engine ({stack}) with fused kernels, a paged cache and CUDA graphs, and greedy choice. All "
             "requests start together and share no prefix. Queueing, tokenising and the network are not counted."
         )
+    yield from list_layout_assumptions(generation)
+
+
+def list_layout_assumptions(generation: Generation) -> Iterator[str]:
+    """Yield those of them that are about its GPUs."""
     if generation.device_count > 1:
         yield (
             f"The {generation.device_count} GPUs are in one machine, linked at their description's link_gb_s, or at "

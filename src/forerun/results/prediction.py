@@ -67,15 +67,28 @@ class Prediction:
         return {name: latency.inverse(rate * latency.value) for name, rate in self.throughput.items() if latency}
 
     @property
+    def is_overloaded(self) -> bool:
+        """Whether requests come faster than a server answers them, so that its queue grows without end."""
+        return False
+
+    @property
+    def may_be_overloaded(self) -> bool:
+        """Whether a server is overloaded at the slow end of its interval."""
+        return False
+
+    @property
+    def standing(self) -> str:
+        """The verdict as a table shows it, or "" if there is none."""
+        return "overloaded" if self.is_overloaded and self.fits is not False else self.verdict or ""
+
+    @property
     def price(self) -> dict[str, Cost]:
         """The prices "per_million_samples" and, for text models, "per_million_tokens", in the given currency."""
         if self.price_per_hour is None:
             return {}
         per_s = self.price_per_hour * self.device_count / 3600
-        latency = self.costs["latency_ms"]
         return {
-            f"per_million_{name.removesuffix('_per_s')}": latency.scaled(1e6 * per_s / rate / latency.value)
-            for name, rate in self.throughput.items()
+            f"per_million_{name.removesuffix('_per_s')}": rate.inverse(1e6 * per_s) for name, rate in self.rates.items()
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -196,9 +209,9 @@ class Prediction:
             parameters += f", {trainable} of them trainable"
         shares = ", ".join(f"{_LIMIT_NAMES[limit]} {share:.0%}" for limit, share in self.time_shares.items())
         facts = [
-            *(_fact(name, cost) for name, cost in self.costs.items() if name == "latency_ms"),
+            *(cost_fact(name, cost) for name, cost in self.costs.items() if name == "latency_ms"),
             ["Throughput", ", ".join(rates)],
-            *(_fact(name, cost) for name, cost in self.costs.items() if name not in self._shown_apart()),
+            *(cost_fact(name, cost) for name, cost in self.costs.items() if name not in self._shown_apart()),
             *self._price_facts(),
             *self._memory_facts(),
             ["Parameters", parameters],
@@ -227,7 +240,7 @@ class Prediction:
     def _memory_facts(self) -> list[list[str]]:
         if self.memory is None:
             return [["Fit", self.verdict]] if self.verdict else []
-        facts = [_fact("memory_bytes", self.costs["memory_bytes"])]
+        facts = [cost_fact("memory_bytes", self.costs["memory_bytes"])]
         if "reserved_bytes" in self.costs:  # only PyTorch's allocator tells the two apart
             allocated = in_binary_units(self.costs["allocated_bytes"].value)
             reserved = in_binary_units(self.costs["reserved_bytes"].value)
@@ -271,7 +284,8 @@ class Prediction:
         return [(heading, notes) for heading, notes in sections if notes]
 
 
-def _fact(name: str, cost: Cost) -> list[str]:
+def cost_fact(name: str, cost: Cost, counted: str = "") -> list[str]:
+    """Return a cost's line of an answer. `counted` stands for the unit of a cost that has none."""
     spec = COST_SPECS[name]
     ends = (cost.value, cost.low, cost.high)
     if spec.unit == "bytes":
@@ -279,5 +293,5 @@ def _fact(name: str, cost: Cost) -> list[str]:
         unit = ""
     else:
         value, low, high = map(significant, ends)
-        unit = f" {spec.unit}".rstrip()
+        unit = f" {spec.unit}".rstrip() or counted
     return [spec.label, f"{value}{unit}  (90% interval {low} to {high}{unit}, {cost.basis})"]

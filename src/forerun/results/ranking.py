@@ -25,8 +25,8 @@ class Entry:
 
     @property
     def may_fit(self) -> bool:
-        """Whether it has a prediction, and is not known to be too large."""
-        return self.prediction is not None and self.prediction.fits is not False
+        """Whether it has a prediction, and is not known to be too large, or to have too much traffic."""
+        return self.prediction is not None and self.prediction.fits is not False and not self.prediction.is_overloaded
 
     @property
     def measures(self) -> dict[str, Cost]:
@@ -36,12 +36,13 @@ class Entry:
             return {}
         latency = answer.costs["latency_ms"]
         unit = throughput_unit(answer)
-        amount = answer.throughput[f"{unit}s_per_s"] * latency.value / 1e3
-        rate, lowest, highest = (1e3 * amount / time_ms for time_ms in (latency.value, latency.high, latency.low))
+        first = next(iter(answer.rates.values()))  # of samples or of requests
+        rate = answer.rates[f"{unit}s_per_s"]
+        amount = answer.global_batch * rate.value / first.value  # that its energy is for
         energy = answer.costs.get("energy_j")
         found = {
             "latency": latency,
-            "throughput": Cost(rate, lowest, highest, latency.basis),
+            "throughput": rate,
             "energy": energy and energy.scaled(1 / amount),
             "cost": answer.price.get(f"per_million_{unit}s"),
         }

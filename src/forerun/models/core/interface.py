@@ -92,6 +92,9 @@ class UnderLoad:
 
     alone: CapturedStep  # its longest request, with no other
     point: LoadPoint
+    lengths: tuple[tuple[int, int], ...]  # a prompt's tokens and the new tokens, of each kind of request
+    is_drifting: bool  # its clients' answers were taken to vary a little in length
+    most_in_flight: int  # about how many requests it runs at once
     rates: Mapping[str, Cost]  # "requests_per_s" and "tokens_per_s", which counts new tokens
     peak_cache_bytes: int  # on one GPU
     preemptions_per_request: float

@@ -31,7 +31,9 @@ def typical_iterations(kernels: AdditivePredictor, captured: CapturedStep, windo
     generation = captured.graph.generation
     assert generation is not None
     stretches = np.concatenate([window.run.stretches for window in windows])
-    spent_s = np.concatenate([window.stretch_shares() for window in windows]) * (stretches["end_s"] - stretches["start_s"])
+    spent_s = np.concatenate([window.stretch_shares() for window in windows]) * (
+        stretches["end_s"] - stretches["start_s"]
+    )
     total_s = sum(window.span_s for window in windows)
     found = []
     for reads_prompts in (False, True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.data.costs import TPOT, TTFT
+from forerun.data.costs import TPOT, TTFT, WAITS
 from forerun.models.core.costs import LATENCY
 from forerun.models.predictors.serving.server import Server
 from forerun.models.priors.serving.iteration_times import Floats, IterationTimes
@@ -13,7 +13,6 @@ from forerun.models.priors.serving.parts import Part
 from forerun.models.priors.serving.scheduler import Run
 from forerun.workloads.core.settings import Settings
 
-WAITS = (TTFT, TPOT, LATENCY)
 _STEADY = (0.25, 0.85)  # of a rate's requests: those before find an empty server, and those after an emptying one
 _KINDS_OF_WORK = {
     "products": (Part.DECODE_PRODUCT, Part.PREFILL_PRODUCT, Part.DECODE_EXPERTS, Part.PREFILL_EXPERTS),

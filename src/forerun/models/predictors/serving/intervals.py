@@ -12,6 +12,7 @@ from forerun.models.predictors.serving.terms import Term
 from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving.iteration_times import Floats
 from forerun.models.priors.serving.parts import Part
+from forerun.workloads.core.generation import EXPERT_STAGES
 
 DENSE, EXPERTS = "dense", "experts"
 # No data calibrates these: they are judgements, as factors.
@@ -29,7 +30,7 @@ TAIL_FACTORS = {50: 1.0, 90: 1.1, 99: 1.3}
 
 def kind_of_model(engine: Engine) -> str:
     """Return the mode of a server's regime. The times of experts depend on how tokens are routed, so they vary more."""
-    return EXPERTS if any(stage.kind == "experts" for stage in engine.generation.stages) else DENSE
+    return EXPERTS if any(stage.kind in EXPERT_STAGES for stage in engine.generation.stages) else DENSE
 
 
 def engine_of(stack: str) -> str:

@@ -12,13 +12,13 @@ from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.generation import with_graph
 from forerun.models.priors.serving.iteration_times import Floats, KernelTables
 from forerun.models.priors.serving.parts import Part
-from forerun.workloads.core.generation import REQUEST_STAGES, Generation, Stage
+from forerun.workloads.core.generation import EXPERT_STAGES, REQUEST_STAGES, Generation, Stage
 from forerun.workloads.generation.engine import EngineKernels
 from forerun.workloads.generation.serving import run_step
 
 _BATCHED_CHUNKS = 4  # what a further chunk adds is read from so many at once
 _EVEN_TOKENS = 256  # a kernel with so many tokens counts half as decoding and half as prefill
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+_TRANSFERS = ("all_reduce", "dispatch", "combine", "hand_over")
 
 _Requests = Mapping[tuple[int, int], int]  # as `run_step` takes them
 _Stages = list[tuple[Stage, int]]  # one of each that are alike, and their count
@@ -144,8 +144,8 @@ class _Batch:
 
 
 def _part_of(stage: Stage, kernel: str) -> Part:
-    if kernel in _COLLECTIVES:
+    if stage.kind in _TRANSFERS:
         return Part.DECODE_COLLECTIVE
-    if stage.kind == "experts":
+    if stage.kind in EXPERT_STAGES:
         return Part.DECODE_EXPERTS
     return Part.DECODE_PRODUCT if kernel == "_engine_mm" else Part.DECODE_PASS

@@ -81,6 +81,9 @@ class ServingPredictor:
         load = UnderLoad(
             alone=server.captured,
             point=point,
+            lengths=server.mix,
+            is_drifting=server.is_drifting,
+            most_in_flight=server.queues * server.most_in_flight,
             rates=rates,
             peak_cache_bytes=round(likeliest.peak_cache_bytes * server.gpu_share + server.prefix_bytes),
             preemptions_per_request=likeliest.preemptions_per_request,
@@ -88,7 +91,7 @@ class ServingPredictor:
             split=likeliest.split(times[0]),
             curve=lambda: [point_at(each)[0] for each in _other_loads(server, settings, capacity)],
         )
-        warnings = list(_load_warnings(settings, capacity, point))
+        warnings = [*_load_warnings(settings, capacity, point), *(settings.trace.notes if settings.trace else ())]
         if width.reasons:
             warnings.append(f"The server's times are extrapolated: {'; '.join(width.reasons)}.")
         assumptions = list(typical[0].estimate.assumptions)

@@ -8,6 +8,7 @@ import numpy as np
 from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving.iteration_times import Floats
 from forerun.models.priors.serving.parts import DECODE_PARTS, HOST_PARTS, KERNEL_PARTS, PREFILL_PARTS, Part
+from forerun.workloads.core.generation import EXPERT_STAGES
 
 # How large a weight is expected to be. The kernels' predictor knows products well, and an engine's host not at all.
 SLIGHT, MODEST, LARGE = 0.05, 0.2, 0.7
@@ -56,15 +57,15 @@ def _kernel_terms(engine: Engine, under: str) -> Iterator[Term]:
             yield from _each(_ATTENTION, MODEST, f" with {kind.replace('_', ' ')}")
     if generation.attention_ranks > 1:
         yield from _each((*_EXPERTS, *_COLLECTIVES), MODEST, " with data-parallel attention")
-    for kind, parts in (("linear", _PRODUCTS), ("experts", _EXPERTS)):
-        if narrow := _narrow_format(engine, kind):
+    for kinds, parts in ((("linear",), _PRODUCTS), (EXPERT_STAGES, _EXPERTS)):
+        if narrow := _narrow_format(engine, kinds):
             yield from _each(parts, MODEST, narrow)
 
 
-def _narrow_format(engine: Engine, kind: str) -> str:
-    """That of the largest stage of its kind, in words; or nothing, if it is not narrow."""
+def _narrow_format(engine: Engine, kinds: tuple[str, ...]) -> str:
+    """That of the largest stage of those kinds, in words; or nothing, if it is not narrow."""
     generation = engine.generation
-    stages = [stage for stage in generation.stages if stage.kind == kind]
+    stages = [stage for stage in generation.stages if stage.kind in kinds]
     largest = max(reversed(stages), key=lambda stage: stage.sizes[0] * stage.sizes[1], default=None)
     narrowing = largest and generation.narrowing(largest, engine.step.precision)
     if not narrowing:

@@ -51,7 +51,10 @@ def train_servers(recipe: Recipe, rows: Rows, split: Split, progress: Progress) 
             "predictor to fewer, use `forerun calibrate`."
         )
     kernels = cast(AdditivePredictor, load_predictor())
-    served = [Served(row, server, list(list_terms(server.engine, True))) for row, server in map_captured(_server, rows, progress)]
+    served = [
+        Served(row, server, list(list_terms(server.engine, True)))
+        for row, server in map_captured(_server, rows, progress)
+    ]
     terms = [term for each in served for term in each.terms]
     weights: dict[str, float] = {}
     for _ in range(recipe.options.rounds):

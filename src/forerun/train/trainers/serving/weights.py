@@ -49,7 +49,11 @@ class Problem:
     """Observations as arrays. Only the weights of `free` are fitted, and the others stay as in `fixed`."""
 
     def __init__(
-        self, observations: Sequence[Observation], free: Sequence[Term], fixed: Mapping[str, float], options: ServingOptions
+        self,
+        observations: Sequence[Observation],
+        free: Sequence[Term],
+        fixed: Mapping[str, float],
+        options: ServingOptions,
     ) -> None:
         spreads = {term.name: term.spread for term in free}
         self._names = sorted(spreads)
