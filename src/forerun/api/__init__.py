@@ -1,13 +1,15 @@
 """Answers questions. The command line is a thin layer over this."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from forerun._util.progress import Progress, silent
+from forerun.api.budgets import parse_budgets
 from forerun.api.fit_search import find_fit
+from forerun.api.load_search import find_load, load_to_find
 from forerun.api.graph_export import USUAL_DEVICE, SavedGraph, save_graph
 from forerun.api.pricing import PRICE, checked_price, price_in, with_price
 from forerun.api.query import Query, build_query, parse_question, resolve_device
@@ -85,6 +87,7 @@ def fit(
     *,
     device: _Path,
     find: str | None = None,
+    require: str | Iterable[str] | None = None,
     predictor: _Path | None = None,
     **settings: Any,
 ) -> Fit:
@@ -93,11 +96,15 @@ def fit(
     Args:
         model, inputs, device, predictor, **settings: As for `predict`.
         find: "batch" or "seq". Default: "seq" if only `batch` is set, else "batch". With every size set, the
-            remedies are those for that batch.
+            remedies are those for that batch. For a server, "rate" or "concurrency".
+        require: Budgets like "ttft_p99_ms<1000", which a server has to keep. With them, `find` is "rate" by default.
 
     Raises:
         ForerunError: For bad input, naming the cause and the remedy.
     """
+    budgets = parse_budgets(require)
+    if load := load_to_find(settings, find, bool(budgets)):
+        return find_load(*build_query(model, inputs, device, predictor, settings | {load: 1}), load, budgets)
     return find_fit(*build_query(model, inputs, device, predictor, settings), find)
 
 

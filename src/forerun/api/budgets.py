@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from forerun.results.fpga import DesignPrediction
 from forerun.results.prediction import Prediction
 
 _FITS = "fits"
+_MOST_BUDGETS = 20
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _OF_MODEL = ("parameters", "flops")  # these hold whether or not the model can run
 _RATES = ("samples_per_s", "requests_per_s", "tokens_per_s")
@@ -39,7 +41,9 @@ _NEEDS = dict.fromkeys(_PRICES, "--price-per-hour")
 _NEEDS |= dict.fromkeys((*set(_WAITS) - {LATENCY}, CAPACITY), "a load, like --mode generate --rate 10")
 _NEEDS |= dict.fromkeys((HOURS, JOB_ENERGY), "--tokens or --samples to a training step")
 _NEEDS[JOB_PRICE] = "--price-per-hour, and --tokens or --samples, to a training step"
-_FORM = re.compile(rf"([a-z_]+)(?:\.(value|low|high))?\s*(<=|>=|<|>)\s*({UNSIGNED_NUMBER})\s*([a-z]+|%)?")
+_FORM = re.compile(
+    rf"([a-z_]+(?:(?<=_p)[0-9]+[a-z_]*)?)(?:\.(value|low|high))?\s*(<=|>=|<|>)\s*({UNSIGNED_NUMBER})\s*([a-z]+|%)?"
+)
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,14 @@ class Budget:
         if self.figure.endswith("_bytes"):
             return in_binary_units(value)
         return f"{value:,.0f}" if value >= 1000 or isinstance(value, int) else significant(value, 4)
+
+
+def parse_budgets(given: str | Iterable[str] | None) -> list[Budget]:
+    """Read one budget, or a list of them."""
+    texts = [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
+    if len(texts) > _MOST_BUDGETS or not all(isinstance(text, str) for text in texts):
+        raise ForerunError(f"Give up to {_MOST_BUDGETS} budgets as text, like 'ttft_p99_ms<1000'.")
+    return [Budget.parse(str(text)) for text in texts]
 
 
 def _figure_and_factor(budget: str, name: str, unit: str) -> tuple[str, float]:

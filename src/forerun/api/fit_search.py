@@ -134,7 +134,7 @@ def _setting_to_find(settings: Settings, find: str | None) -> str:
     """Left to itself, the one that was not given."""
     setting = ("seq" if settings.batch and not settings.seq else "batch") if find is None else str(find).strip().lower()
     if setting not in ("batch", "seq"):
-        raise ForerunError(f"--find {find} is not supported. Choose batch or seq.")
+        raise ForerunError(f"--find {find} is not supported. Choose batch, seq, rate or concurrency.")
     if getattr(settings, setting):
         raise ForerunError(
             f"--{setting} is what fit has to find. Leave it out, or check one size with `forerun predict`."

@@ -13,19 +13,25 @@ from forerun.cli.signatures import Argument
 def fit(
     model: Annotated[str, Argument(help=MODEL_HELP)],
     device: Annotated[str, option("NAME|FILE", DEVICE_HELP)],
-    find: Annotated[str | None, option("batch|seq", "Default: seq if only --batch is given, else batch.")] = None,
+    find: Annotated[
+        str | None,
+        option("NAME", "batch, seq, rate or concurrency. Default: rate with --require, seq with --batch, else batch."),
+    ] = None,
+    require: Annotated[
+        list[str] | None, option("BUDGET", "What a server has to keep, like 'ttft_p99_ms<1000'; repeatable.")
+    ] = None,
     plot: PlotOption = None,
     predictor: PredictorOption = None,
     as_json: JsonFlag = False,
     **settings: Any,
 ) -> None:
-    """Find the largest batch, or sequence length, that fits a device; to generate, the most requests or context."""
+    """Find the largest batch, or sequence length, that fits a device; for a server, the highest load."""
     from forerun import api
     from forerun.results.figures import checked_path
 
     picture = None if plot is None else checked_path(plot)
     with activity_shown(f"Capturing {model}"), redirect_stdout(sys.stderr):
-        found = api.fit(model, device=device, find=find, predictor=predictor, **settings)
+        found = api.fit(model, device=device, find=find, require=require, predictor=predictor, **settings)
         if picture:
             found.prediction.plot(picture)
     print_answer(found, as_json)

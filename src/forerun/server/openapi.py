@@ -24,7 +24,8 @@ _MODEL_HELP = f"{_NAMED_MODELS}, a built-in workload, an upload's reference or a
 _OWN = {
     "price_per_hour": _PRICE | {"description": "Of one device. Gives the cost of a million samples or tokens."},
     "rank_by": {"enum": ["latency", "throughput", "energy", "cost"]},
-    "find": {"enum": ["batch", "seq"]},
+    "find": {"enum": ["batch", "seq", "rate", "concurrency"]},
+    "require": {"type": "array", "items": _TEXT, "description": "A server's budgets, like ttft_p99_ms<1000."},
 }
 _VISION = {"model": "timm:resnet50", "device": "rtx4090", "precision": "amp-fp16"}
 _EXAMPLES: dict[str, Schema] = {
@@ -104,9 +105,9 @@ class Comparison(BaseModel):
 class Fit(_Open):
     """What `forerun fit --json` prints."""
 
-    setting: Literal["batch", "seq"]
-    largest: int | None
-    largest_safe: int | None
+    setting: Literal["batch", "seq", "rate", "concurrency"]
+    largest: int | float | None
+    largest_safe: int | float | None
     prediction: Prediction
 
 

@@ -30,7 +30,7 @@ OWN_KEYS = {
     "predict": (PRICE,),
     "explain": (PRICE,),
     "compare": (PRICE, "rank_by"),
-    "fit": ("find",),
+    "fit": ("find", "require"),
     "sweep": (),
 }
 SWEPT_KEYS = {"compare": ("batch", "seq", "new_tokens"), "sweep": ("precision", "reuse")}

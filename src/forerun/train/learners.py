@@ -146,10 +146,21 @@ class JobLearner(WholeStepLearner):
         return None
 
 
+class ServerLearner(JobLearner):
+    """The learner of the family that predicts servers under load. Its baseline is the same queue, uncorrected."""
+
+    def score(self, predictor: Any) -> tuple[list[scoring.Scored], Card]:
+        baselines = {"uncorrected": replace(predictor, weights={})}
+        scored = scoring.score_jobs(predictor, baselines, self._kept_back, self._progress)
+        return scored, replace(predictor.card, metrics=scoring.compute_metrics(scored))
+
+
 def learner_for(recipe: Recipe, rows: Rows, progress: Progress) -> Learner:
     """Return the learner that suits what the recipe's family reads."""
     if recipe.target:
         return FromFeatures(recipe, rows, progress)
+    if family_named(recipe.family).learns_loads:
+        return ServerLearner(recipe, rows, progress)
     if family_named(recipe.family).learns_jobs:
         return JobLearner(recipe, rows, progress)
     if family_named(recipe.family).trainer:

@@ -63,15 +63,22 @@ def score(predictor: Predictor, corpus: Corpus, rows: Rows, progress: Progress) 
 def score_jobs(
     predictor: Predictor, baselines: Mapping[str, Predictor], rows: Rows, progress: Progress
 ) -> list[Scored]:
-    """Answer the test rows of training jobs with a predictor and with the baselines."""
-    return list(map_captured(partial(_job_answers, predictor, baselines), rows, progress))
+    """Answer the test rows of training jobs, or of servers, with a predictor and with the baselines."""
+    return [
+        each for found in map_captured(partial(_job_answers, predictor, baselines), rows, progress) for each in found
+    ]
 
 
 def _job_answers(
     predictor: Predictor, baselines: Mapping[str, Predictor], row: Measurement, captured: CapturedStep
-) -> Scored:
-    others = {name: baseline.estimate(captured).costs[LATENCY].value for name, baseline in baselines.items()}
-    return Scored(LATENCY, row.device, row.costs[LATENCY], predictor.estimate(captured).costs[LATENCY], others)
+) -> list[Scored]:
+    own = predictor.estimate(captured).costs
+    others = {name: baseline.estimate(captured).costs for name, baseline in baselines.items()}
+    return [
+        Scored(cost, row.device, row.costs[cost], own[cost], {name: each[cost].value for name, each in others.items()})
+        for cost in predictor.costs
+        if cost in own
+    ]
 
 
 def score_features(

@@ -123,6 +123,8 @@ def _as_it_ran(
         return config, _PRECISIONS["fp4"], note
     if config and precision == "fp4":
         return {**config, "quantization_config": _NVFP4}, types | {"kv_bits": 8}, "an fp8 cache is assumed"
+    if precision == "fp8":  # many of these runs kept more requests in flight than a 16-bit cache could hold
+        return config, types | {"kv_bits": 8}, "an fp8 cache is assumed"
     return config, types, ""
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from forerun._util.progress import Progress
 from forerun._util.workers import map_in_workers
+from forerun.data.costs import TPOT, TTFT
 from forerun.data.dataset import Dataset
 from forerun.data.graph_pack import BY_HASH, packed_graph, write_pack
 from forerun.data.measurement import Measurement
@@ -132,6 +133,8 @@ def timed_steps(row: Measurement, captured: CapturedStep) -> list[tuple[Measurem
 
 def costs_taught(row: Measurement) -> Collection[str]:
     """Return the costs that training can learn from a row. A generation's phases teach latency."""
+    if row.settings.is_under_load:  # its latency is mostly other requests' steps
+        return row.costs.keys() & {TTFT, TPOT}
     if row.settings.mode != "generate":
         return row.costs.keys()
     has_phases = PREFILL in row.costs or DECODE_STEP in row.costs
