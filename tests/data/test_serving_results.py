@@ -35,6 +35,8 @@ def test_a_table_of_loads_may_use_a_benchmarks_headings(tmp_path):
     assert (by_clients.settings.concurrency, by_clients.settings.rate, by_clients.costs) == (8, None, COSTS)
     with pytest.raises(ForerunError, match="Row 3: column rate: inf is no rate"):
         read(tmp_path, text.replace("inf,8", "inf,"), "loads.csv")
+    with pytest.raises(ForerunError, match="may be one number or a list. Write 1500"):
+        read(tmp_path, text.replace(",64,", ",1 500,"), "loads.csv")
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from forerun.data.tables import Row, Table, read_table
 from forerun.data.traces import with_trace_read
 from forerun.data.units import names_a_cost
 from forerun.devices import Device
-from forerun.errors import ForerunError, did_you_mean
-from forerun.workloads.core.settings import JOB_SETTINGS, LOADS, NAMES, SETTING_SPECS, Settings
+from forerun.errors import ForerunError, did_you_mean, join_or
+from forerun.workloads.core.settings import JOB_SETTINGS, LOADS, NAMES, SETTING_SPECS, Settings, flag_name
+from forerun.workloads.core.value_types import refuse_thousands
 
 if TYPE_CHECKING:
     from forerun.data.dataset import Dataset
@@ -140,12 +141,8 @@ def _question(table: Table, row: Row, defaults: Mapping[str, Any], warnings: tup
         if column not in cells:
             raise ForerunError(f"The {column} cell is empty. Fill it in, or remove the row.")
     settings = {name: cells[name] for name in NAMES if name in cells}
-    if str(settings.get("rate")).lower() == "inf":  # as benchmarks write the rate of clients that never pause
-        del settings["rate"]
-        if "concurrency" not in settings:
-            raise ForerunError("column rate: inf is no rate. Give the concurrency, or a trace.")
-    if any(name in row.cells for name in LOADS):
-        settings.setdefault("mode", "generate")
+    if loads := [name for name in LOADS if name in table.columns and "sample_id" not in table.columns]:
+        settings = _as_load(settings, loads)
     generates = str(settings.get("mode")).strip().lower() == "generate"
     readers: dict[type, Callable[[object], Any]] = {int: table.whole_number, float: table.number, bool: table.flag}
     for name, spec in SETTING_SPECS.items():
@@ -163,6 +160,21 @@ def _question(table: Table, row: Row, defaults: Mapping[str, Any], warnings: tup
     return Question(
         row.number, str(cells["model"]), str(cells["device"]), Settings.parse(settings), warnings, is_strict
     )
+
+
+def _as_load(settings: dict[str, Any], columns: list[str]) -> dict[str, Any]:
+    """Return a row's settings, in a table that has `columns` for a load. Such a row needs no mode."""
+    if str(settings.get("rate")).lower() == "inf":  # as benchmarks write the rate of clients that never pause
+        settings = {name: cell for name, cell in settings.items() if name != "rate"}
+        if "concurrency" not in settings:
+            raise ForerunError("column rate: inf is no rate. Give the concurrency, or a trace.")
+    if not any(name in settings for name in LOADS):
+        if "mode" not in settings and "new_tokens" in settings:
+            raise ForerunError(f"{join_or(columns)} is empty. Fill it in, or remove the row.")
+        return settings
+    for name in ("seq", "new_tokens"):  # 1 500 would pass for a mix of two lengths
+        refuse_thousands(flag_name(name), str(settings.get(name)).replace(" ", ","))
+    return {"mode": "generate", **settings}
 
 
 def _is_list(cell: Any) -> bool:

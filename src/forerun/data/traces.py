@@ -47,9 +47,10 @@ def read_trace(path: str | os.PathLike[str]) -> RequestTrace:
 def _trace_in(data: bytes, suffix: str) -> RequestTrace:
     if b'"input_lens"' in data or b'"num_prompts"' in data:
         table = table_in(data, suffix, required=())
-        if len(table.rows) > 1:
-            raise ForerunError(f"it holds {len(table.rows):,} runs of vllm bench serve. Keep the line of one.")
-        return vllm_results.replayed_trace(table, next(_whole_rows(table))[1])
+        results = [cells for _, cells in _whole_rows(table)]
+        if len(results) > 1:
+            raise ForerunError(f"it holds {len(results):,} runs of vllm bench serve. Keep the line of one.")
+        return vllm_results.replayed_trace(table, results[0])
     if _has_too_many_lines(data):
         raise ForerunError(TOO_MANY)
     table = table_in(data, suffix, required=LENGTH_COLUMNS, max_rows=MAX_REQUESTS)
