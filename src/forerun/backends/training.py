@@ -54,11 +54,16 @@ def _peak_ms(captured: CapturedStep) -> float:
     if not device.has_data_sheet:
         return 0.0
     for_frozen = 2 + step.trainable_parameters / max(1, step.parameters)  # a frozen weight needs no gradient
-    flops = sum(
-        count * each.work.flops * (3 if each.work.op_class == "attention" else for_frozen)
-        for each, count in zip(captured.operators.distinct, captured.operators.counts, strict=True)
-        if each.phase == "forward" and each.work.matrices
-    )
+    flops = run_flops = 0.0
+    for each, count in zip(captured.operators.distinct, captured.operators.counts, strict=True):
+        if not each.work.matrices or each.phase == "optimizer":
+            continue
+        copies = layout.tensor_parallel if each.work.op_class == "conv" else 1  # every share runs it whole
+        own_flops = count * each.work.flops / copies
+        run_flops += own_flops
+        if each.phase == "forward":
+            flops += own_flops * (3 if each.work.op_class == "attention" else for_frozen)
+    flops = min(flops, run_flops)  # backward stops at the earliest weight that is trained
     arithmetic = "fp8" if captured.settings.precision == "fp8" else captured.arithmetic.removeprefix("amp-")
     peak_tflops = device.peak_tflops.get(arithmetic.rpartition("+")[2], device.peak_tflops["fp32"])
     return flops * layout.passes / layout.stages / (peak_tflops * 1e9)
@@ -100,9 +105,12 @@ def _topology(captured: CapturedStep) -> str:
     if layout.nodes == 1:
         return f"The GPUs are in one node, linked by {within} each way. Memory is the fullest one's."
     source = "" if captured.settings.network_gb_s else ", as is usual for this card (set it with --network-gb-s)"
+    nodes = f"There are {layout.nodes:,} nodes of {layout.devices_per_node} GPUs, linked by {within} within a node"
+    if layout.devices_per_node == 1:
+        nodes = f"There are {layout.nodes:,} nodes of one GPU"
     return (
-        f"There are {layout.nodes:,} nodes of {layout.devices_per_node} GPUs, linked by {within} within a node. Each "
-        f"node has {significant(links.network_gb_s)} GB/s each way to the others{source}. Memory is the fullest GPU's."
+        f"{nodes}. Each node has {significant(links.network_gb_s)} GB/s each way to the others{source}. "
+        "Memory is the fullest GPU's."
     )
 
 
@@ -119,6 +127,8 @@ def _recipe_notes(captured: CapturedStep) -> Iterator[str]:
         yield note
     if settings.precision == "fp8":
         yield "The linear layers of the numbered blocks multiply in fp8, and cast their factors in every pass."
+        if "_grouped_mm" in captured.operators.kinds:
+            yield "The experts stay in 16 bits."
     if settings.optimizer == ADAMW_8BIT:
         yield "AdamW is that of bitsandbytes, whose two moments take 8 bits each."
     if settings.loss:

@@ -15,6 +15,7 @@ from forerun.models.core.interface import Basis, Cost, Estimate, Predictor, Timi
 from forerun.models.core.intervals import IntervalWidth, Widening
 from forerun.models.predictors import breakdown
 from forerun.models.predictors.additive import AdditivePredictor
+from forerun.models.predictors.training.energy import job_energy
 from forerun.workloads.core.generation import Generation
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.generation.steps import Steps
@@ -28,6 +29,8 @@ _BASES: tuple[Basis, ...] = ("measured", "learned", "extrapolated", "analytical"
 _NARROW_SERVED_WEIGHTS = math.log(1.4)
 _NARROW_EAGER_WEIGHTS = math.log(2.5)
 _UNMEASURED_SHARDS = math.log(2)
+_UNMEASURED_KERNELS = math.log(1.3)
+_UNMEASURED_STAGES = ("recurrence", "indexer")
 _MOST_MEASURED_DEVICES = 8
 
 
@@ -40,7 +43,7 @@ class _Stretch(NamedTuple):
 
 def captured_prefill(captured: CapturedStep) -> CapturedStep:
     """The step over the prompts, which also gives each request its first token."""
-    return _with_graph(captured, Steps(captured.graph)[0])
+    return with_graph(captured, Steps(captured.graph)[0])
 
 
 def captured_decode(captured: CapturedStep, share: float = 0.5) -> CapturedStep:
@@ -48,7 +51,7 @@ def captured_decode(captured: CapturedStep, share: float = 0.5) -> CapturedStep:
     steps = _generation(captured).decode_steps
     if not steps:
         raise ForerunError("A generation of one token has no decode step. Raise --new-tokens.")
-    return _with_graph(captured, Steps(captured.graph)[1 + round(share * (steps - 1))])
+    return with_graph(captured, Steps(captured.graph)[1 + round(share * (steps - 1))])
 
 
 def costs_given(predictor: Predictor) -> tuple[str, ...]:
@@ -72,7 +75,10 @@ def estimate_workload(predictor: Predictor, captured: CapturedStep) -> Estimate:
     if decodes:
         costs[DECODE_STEP] = _total(decodes, LATENCY, 1 / generation.decode_steps)
     if all(_ENERGY in each.estimate.costs for each in stretches):
-        costs |= {_ENERGY: _total(stretches, _ENERGY, generation.devices), _POWER: _mean_power(stretches)}
+        costs |= {_ENERGY: _total(stretches, _ENERGY, _devices_at_work(generation)), _POWER: _mean_power(stretches)}
+        if generation.pipeline_stages > 1:  # each GPU waits while the batch is at the other stages
+            busy_share = 1 / generation.pipeline_stages
+            costs |= job_energy(costs, costs[LATENCY], busy_share, captured.device, generation.device_count)
     widenings = list(_widenings(generation, captured.graph.step.precision))
     if widenings:
         costs = {name: _widened(name, cost, widenings) for name, cost in costs.items()}
@@ -94,9 +100,9 @@ def representative_steps(captured: CapturedStep) -> list[tuple[int, CapturedStep
         return [(1, captured)]
     if not captured.steps:
         graphs = Steps(captured.graph)
-        captured.steps.extend([(count, _with_graph(captured, graphs[at])) for at, count in _stretches(generation)])
+        captured.steps.extend([(count, with_graph(captured, graphs[at])) for at, count in _stretches(generation)])
     return [
-        (count, step.moved(captured.device, _with_graph(captured, step.graph).settings))
+        (count, step.moved(captured.device, with_graph(captured, step.graph).settings))
         for count, step in captured.steps
     ]
 
@@ -107,7 +113,12 @@ def total_flops(captured: CapturedStep) -> int:
     if generation is None:
         layout = captured.settings.layout
         return captured.flops * layout.tensor_parallel * layout.all_passes
-    return generation.devices * sum(steps * step.flops for steps, step in representative_steps(captured))
+    return _devices_at_work(generation) * sum(steps * step.flops for steps, step in representative_steps(captured))
+
+
+def _devices_at_work(generation: Generation) -> int:
+    """The GPUs that run a step's kernels at the same time. Those kernels cover a pipeline's stages in turn."""
+    return generation.devices * generation.attention_ranks
 
 
 def _generation(captured: CapturedStep) -> Generation:
@@ -116,7 +127,8 @@ def _generation(captured: CapturedStep) -> Generation:
     return captured.graph.generation
 
 
-def _with_graph(captured: CapturedStep, graph: Graph) -> CapturedStep:
+def with_graph(captured: CapturedStep, graph: Graph) -> CapturedStep:
+    """Return an ordinary step of a generation, on the same device and stack."""
     settings = replace(captured.settings, mode="infer", batch=graph.step.batch, seq=None, new_tokens=None)
     return CapturedStep(graph, captured.device, settings)
 
@@ -138,7 +150,7 @@ def _stretches(generation: Generation) -> list[tuple[int, int]]:
 
 def _total(stretches: Sequence[_Stretch], name: str, factor: float = 1) -> Cost:
     """The steps run the same kernels, so their errors go the same way, and the ends add up too."""
-    return _weighted([(factor * each.steps, each.estimate.costs[name]) for each in stretches])
+    return weighted_sum([(factor * each.steps, each.estimate.costs[name]) for each in stretches])
 
 
 def _mean_power(stretches: Sequence[_Stretch]) -> Cost:
@@ -147,10 +159,11 @@ def _mean_power(stretches: Sequence[_Stretch]) -> Cost:
     if not all(_POWER in each.estimate.costs for each in stretches):
         return _total(stretches, _ENERGY, 1e3 / sum(times_ms))
     shares = (time_ms / sum(times_ms) for time_ms in times_ms)
-    return _weighted([(share, each.estimate.costs[_POWER]) for share, each in zip(shares, stretches, strict=True)])
+    return weighted_sum([(share, each.estimate.costs[_POWER]) for share, each in zip(shares, stretches, strict=True)])
 
 
-def _weighted(costs: Sequence[tuple[float, Cost]]) -> Cost:
+def weighted_sum(costs: Sequence[tuple[float, Cost]]) -> Cost:
+    """Return the sum of costs whose errors go the same way, each times its weight."""
     value, low, high = (sum(weight * getattr(cost, end) for weight, cost in costs) for end in ("value", "low", "high"))
     return Cost(value, low, high, max((cost.basis for _, cost in costs), key=_BASES.index))
 
@@ -168,7 +181,12 @@ def _widenings(generation: Generation, precision: str) -> Iterator[Widening]:
     if is_eager and generation.devices > 1:
         reason = "No measurement shares an eager model between GPUs, which costs the host more time."
         yield Widening(_UNMEASURED_SHARDS, reason)
-    if generation.devices > _MOST_MEASURED_DEVICES:
+    if any(stage.kind in _UNMEASURED_STAGES for stage in generation.stages):
+        reason = (
+            "No measurement has the kernels of recurrent layers or of sparse attention. Their times are worked out."
+        )
+        yield Widening(_UNMEASURED_KERNELS, reason)
+    if _devices_at_work(generation) > _MOST_MEASURED_DEVICES:
         yield Widening(_UNMEASURED_SHARDS, f"No measurement shares a model between over {_MOST_MEASURED_DEVICES} GPUs.")
 
 

@@ -5,13 +5,21 @@ Flags, help, a table's columns, the OpenAPI description and the web page's form 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from forerun.errors import ForerunError, did_you_mean
 from forerun.workloads.core.input_spec import InputSpec
-from forerun.workloads.core.layout import DDP, FSDP, OFFLOADS, SHARDINGS, USUAL_DEVICES_PER_NODE, Layout
+from forerun.workloads.core.layout import (
+    DDP,
+    FSDP,
+    OFFLOADS,
+    SHARDINGS,
+    USUAL_DEVICES_PER_NODE,
+    Layout,
+    nearest_divisors,
+)
 from forerun.workloads.core.precision import FLOAT32_PRECISIONS, INT8, KV_BITS, WEIGHT_BITS
 from forerun.workloads.core.request_trace import RequestTrace
 from forerun.workloads.core.runtimes import EAGER, MEGATRON, RUNTIMES, SERVING, Runtime
@@ -223,7 +231,11 @@ class Settings:
         seen_by_capture=False,
     )
     pipeline_parallel: int | None = setting(
-        Count(), "Stages that share the layers out.", topic=Topic.SEVERAL_GPUS, mode="train", seen_by_capture=False
+        Count(),
+        "Stages that share the layers out, to train or to serve.",
+        topic=Topic.SEVERAL_GPUS,
+        mode=("train", "generate"),
+        needs_engine=True,
     )
     devices_per_node: int | None = setting(
         Count(),
@@ -328,7 +340,7 @@ class Settings:
         else:
             settings._check_step()
         if settings.mode == "train":
-            settings._check_training()
+            settings.check_training()
         return settings
 
     def _specs_in_use(self) -> dict[str, SettingSpec]:
@@ -374,7 +386,8 @@ class Settings:
                 f"{unsuited[0]} only applies to generating tokens. Add --mode generate, or leave it out."
             )
 
-    def _check_training(self) -> None:
+    def check_training(self) -> None:
+        """Refuse the settings of a training job that do not go together."""
         layout = self.layout  # it refuses sizes that do not divide the GPUs
         if self.weight_bits and not self.lora_rank:
             raise ForerunError("Narrow weights cannot be trained. For QLoRA, add --lora-rank, like --lora-rank 16.")
@@ -404,6 +417,7 @@ class Settings:
             raise ForerunError(f"A serving engine has no autocast. Use --precision {str(self.precision)[4:]}.")
         if self.weight_bits and self.precision not in (None, "fp16", "bf16"):
             raise ForerunError("--weight-bits needs 16-bit activations. Use --precision fp16 or bf16, or leave it out.")
+        self._check_expert_groups()
         self._check_load()
         listed = {name: len(lengths) for name, lengths in self._listed_lengths().items()}
         if len(set(listed.values())) > 1:
@@ -415,6 +429,16 @@ class Settings:
         if self.batch and self.batch % count:
             raise ForerunError(
                 f"--batch {self.batch} is no multiple of the {count} requests that are listed. Leave it out."
+            )
+
+    def _check_expert_groups(self) -> None:
+        spread, shards = self.expert_parallel or 1, self.tensor_parallel or 1
+        if spread > 1 and spread % shards:
+            below = spread - spread % shards
+            multiples = f"{below} or {below + shards}" if below else str(shards)
+            raise ForerunError(
+                f"--tensor-parallel {shards} does not divide --expert-parallel {spread}. Use --tensor-parallel "
+                f"{nearest_divisors(spread, shards)}, or --expert-parallel {multiples}."
             )
 
     def _check_load(self) -> None:
@@ -469,16 +493,23 @@ class Settings:
 
     def beyond_plain_step(self) -> list[str]:
         """Return the flags with which a training step is more than one GPU's run of the model as it is written."""
+        return self._training_flags((*(name for name in _AFTER_CAPTURE if name not in _AROUND_STEPS), "weight_bits"))
+
+    def applied_after_capture(self) -> list[str]:
+        """Return the flags of a training job that its graph does not record."""
+        return self._training_flags(_AFTER_CAPTURE)
+
+    def _training_flags(self, names: Iterable[str]) -> list[str]:
+        """Return the flags of those that are in use, and then each choice that only a job has."""
         if self.mode != "train":
             return []
-        names = (*JOB_SETTINGS, "tensor_parallel", "weight_bits")
         flags = [flag_name(name) for name in names if getattr(self, name) not in (None, 1)]
         values = {"optimizer": ADAMW_8BIT, "precision": "fp8", "runtime": MEGATRON.name}
         return flags + [f"{flag_name(name)} {value}" for name, value in values.items() if getattr(self, name) == value]
 
     def require_measurable(self) -> None:
         """Refuse a training step that Forerun predicts and does not run."""
-        if flags := self.beyond_plain_step():
+        if flags := self._training_flags((*_AFTER_CAPTURE, "weight_bits")):
             raise ForerunError(f"Only one device's plain step can be measured. Leave out {' and '.join(flags)}.")
 
     @property
@@ -508,7 +539,7 @@ class Settings:
         if self.mode != "train":
             return settings
         optimizer = FUSED_ADAMW if self.optimizer == ADAMW_8BIT else self.optimizer
-        later: dict[str, Any] = dict.fromkeys((*JOB_SETTINGS, "tensor_parallel"))
+        later: dict[str, Any] = dict.fromkeys(_AFTER_CAPTURE)
         runtime = self.runs_under.captured_as or self.runtime
         return replace(settings, **later, optimizer=optimizer, runtime=runtime)
 
@@ -552,8 +583,12 @@ NAMES = tuple(SETTING_SPECS)
 # These act on a training step only after it has been captured.
 JOB_SETTINGS = (
     *(name for name, spec in SETTING_SPECS.items() if spec.modes == ("train",) and not spec.seen_by_capture),
+    "pipeline_parallel",
     "devices",
 )
+_AFTER_CAPTURE = (*JOB_SETTINGS, "tensor_parallel")  # which a generation takes too
+# These change nothing of a step on one GPU.
+_AROUND_STEPS = ("tokens", "samples", "devices_per_node", "network_gb_s")
 _LENGTHS = tuple(name for name, spec in SETTING_SPECS.items() if isinstance(spec.type, Lengths))
 _DEFAULTS = Settings().to_dict()
 
