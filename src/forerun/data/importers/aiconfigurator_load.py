@@ -156,4 +156,4 @@ def _layout_with_experts(cells: _Cells, clients: int) -> _Layout:
         why = "its experts are split by tensors, and not as its attention is"
     else:
         return _Layout(devices, expert_devices)
-    return _Layout(devices, expert_devices, note=why, is_described=False)
+    return _Layout(devices, note=why, is_described=False)
