@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from forerun._util.progress import Progress, silent
 from forerun.api.budgets import parse_budgets
 from forerun.api.fit_search import find_fit
-from forerun.api.load_search import find_load, load_to_find
 from forerun.api.graph_export import USUAL_DEVICE, SavedGraph, save_graph
+from forerun.api.load_search import find_load, load_to_find
 from forerun.api.pricing import PRICE, checked_price, price_in, with_price
 from forerun.api.query import Query, build_query, parse_question, resolve_device
 from forerun.api.query import predict as predict

@@ -5,25 +5,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from forerun._util.outputs import require_free
 from forerun._util.paths import content_folder
 from forerun._util.progress import Progress
 from forerun.api.query import Query, check_kind, device_and_stack, resolve_device
 from forerun.backends.resolving import check_settings
+from forerun.data.costs import WAITS
 from forerun.data.importers.table import read_measurements
+from forerun.data.measurement import Measurement
 from forerun.data.migration import is_marked_strict
 from forerun.data.transfer import write_table
 from forerun.devices import Device, UnknownDeviceError
 from forerun.errors import ForerunError, join_or
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Card
+from forerun.models.core.interface import UnderLoad
 from forerun.models.predictor_set import PredictorSet
 from forerun.models.storage import flag_for, folder_named, predictor_to_replace, save_predictor
 from forerun.train.calibration import other_costs
 from forerun.train.calibration.fit import Checked, Timed, calibrate, worth_measuring
 from forerun.train.data.rows import costs_taught, timed_steps
+from forerun.workloads.core.runtimes import SERVING
 from forerun.workloads.core.settings import Settings
 from forerun.workloads.frontends import model_version, resolve_source
 
@@ -53,7 +57,8 @@ class Calibrator:
         self.notes: list[str] = []
         self._name, self._settings, self._progress = device.strip(), dict(settings), progress
         self._predictors, self._resolve_source = PredictorSet.load(predictor), cache(resolve_source)
-        if self._predictors.chosen is not self._predictors.latency:
+        self._is_serving = self._predictors.chosen.card.family == SERVING.name
+        if self._predictors.chosen is not self._predictors.latency and not self._is_serving:
             raise ForerunError(f"Only a latency predictor can be calibrated, and {predictor} is none. Leave it out.")
         self._base_folder = folder_named(predictor)
         self._stand_in_note = ""
@@ -73,7 +78,7 @@ class Calibrator:
             raise ForerunError(f"{self._device.name} is a {self._device.kind.upper()}. Leave out --kind.")
 
     def from_table(self, path: str | os.PathLike[str], out: Path) -> CalibrationResult:
-        self._require_free(out)
+        predictor_to_replace(out)
         found = read_measurements(path, self._settings | {"device": self._name}, self._locate, check_settings)
         self.notes += found.notes
         own = {number: row for number, row in found.rows.items() if row.device == self._device.name}
@@ -81,6 +86,9 @@ class Calibrator:
             if not own:
                 raise ForerunError(f"{path} has no row of {self._device.name}. Give --device {join_or(others[:5])}.")
             self.notes.append(f"The {len(found.rows) - len(own):,} rows of other devices are left out.")
+        if self._is_serving or any(row.settings.is_under_load for row in own.values()):
+            return self._from_servers(own, out)
+        self._require_free(out)
         rows = []
         for done, (number, row) in enumerate(own.items()):
             self._progress("Capturing models", done, len(own))
@@ -96,6 +104,31 @@ class Calibrator:
             except ForerunError as error:
                 self.notes.append(f"Row {number} ({row.model}) is left out: {error}")
         return self._fitted(rows, out)
+
+    def _from_servers(self, rows: Mapping[int, Measurement], out: Path) -> CalibrationResult:
+        from forerun.train.trainers.serving.calibration import calibrate_servers
+
+        if not (self._is_serving or self._base_folder is None):
+            raise ForerunError(
+                "Results under load calibrate a serving predictor, and that is none. Leave out --predictor."
+            )
+        served = []
+        for number, row in rows.items():
+            try:
+                if not (row.is_usable and row.settings.is_under_load and row.costs.keys() & set(WAITS)):
+                    raise ForerunError("it is no result of a server under load, as other rows are.")
+                captured = self._capture(row.model, row.settings)
+                estimate = self._predictors.serving.estimate(captured)
+                if self._predictors.memory.estimate(cast(UnderLoad, estimate.load).alone).verdict == "does not fit":
+                    raise ForerunError("the model would not fit with these settings. Is --tensor-parallel missing?")
+                served.append((row, captured))
+            except ForerunError as error:
+                self.notes.append(f"Row {number} ({row.model}) is left out: {error}")
+        predictor, waits = calibrate_servers(self._predictors.serving, served, self._progress)
+        self._require_free(out, predictor.card)
+        save_predictor(predictor, out)
+        checked = [Checked(f"{each.row.model}, {each.load_name}: {each.cost}", 0, *each[2:]) for each in waits]
+        return CalibrationResult(self._device.name, True, checked, {})
 
     def on_the_spot(self, count: int, out: Path, min_time_s: float) -> CalibrationResult:
         from forerun.collectors import jobs
@@ -140,15 +173,17 @@ class Calibrator:
         write_table(path, [self._cells(model, captured, None) for model, captured in chosen])
         return len(chosen)
 
-    def _require_free(self, out: Path) -> None:
+    def _require_free(self, out: Path, new: Card | None = None) -> None:
         """Only the predictor that is being adapted, or an earlier try at this calibration, may be overwritten."""
         there = predictor_to_replace(out)
         if there is None or (self._base_folder and self._base_folder.resolve() == out.resolve()):
             return
+        if new and there.fitted.get("calibrated") and {*there.terms} <= {*new.terms}:
+            return
         calibrated = {each["device"]["name"] for each in there.fitted.get("calibrations", ())}
         made_again = {self._device.name, *(each.device.name for each in self._predictors.latency.calibrations)}
         is_same_base = _training(there) == _training(self._predictors.latency.card)
-        if not (is_same_base and self._device.name in calibrated and calibrated <= made_again):
+        if new or not (is_same_base and self._device.name in calibrated and calibrated <= made_again):
             raise ForerunError(
                 f"{out} holds another predictor. Choose another --out, or add to it with --predictor {flag_for(out)}."
             )
@@ -201,6 +236,8 @@ class Calibrator:
     def _pool(self) -> Iterator[tuple[str, CapturedStep]]:
         """The steps that surely fit, and do not take long."""
         settings = Settings.parse(self._settings)
+        if settings.is_under_load or self._is_serving:
+            raise ForerunError("A server calibrates only from --table, with its load and ttft_ms and tpot_ms columns.")
         if settings.mode == "generate":
             raise ForerunError("Generations calibrate only from --table, with prefill_ms and decode_step_ms columns.")
         lines = (content_folder("train") / "calibration-pool.txt").read_text().splitlines()

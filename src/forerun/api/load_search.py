@@ -74,7 +74,7 @@ def load_to_find(given: dict[str, object], find: str | None, has_budgets: bool) 
         return None
     if named not in (None, RATE, CONCURRENCY) or str(given.get("mode")).strip().lower() != "generate":
         raise ForerunError(
-            "fit takes budgets and finds a load only for a server. Add --mode generate, with --find rate or concurrency."
+            "Only a server has a load to find, within budgets. Use --mode generate, with --find rate or concurrency."
         )
     if given.get("batch") is not None:
         raise ForerunError("A server makes its own batches. Leave out --batch, or limit them with --max-requests.")

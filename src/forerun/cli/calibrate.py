@@ -88,10 +88,10 @@ def _record(result: "CalibrationResult") -> dict[str, Any]:
 
 def _describe(result: "CalibrationResult") -> list[str]:
     record = _record(result)
-    lines = [["Model", "Batch", "Measured ms", "Before", "After"]]
+    lines = [["Model", "Batch" if result.rows[0].batch else "", "Measured ms", "Before", "After"]]
     for row in record["rows"][:_ROWS_SHOWN]:
         errors = (f"{row[key] / row['measured_ms'] - 1:+.0%}" if row[key] else "" for key in ("before_ms", "after_ms"))
-        lines.append([row["model"], str(row["batch"]), significant(row["measured_ms"]), *errors])
+        lines.append([row["model"], str(row["batch"] or ""), significant(row["measured_ms"]), *errors])
     means = ("" if error is None else f"{error:.1f}%" for error in record["mape_percent"].values())
     lines.append([f"Mean error of {len(result.rows):,} rows", "", "", *means])
     for cost, (count, *percents) in result.other_costs.items():

@@ -94,7 +94,7 @@ def _difference(card: Card, recipe: Recipe, rows: Rows | None) -> str:
     """What makes a stored predictor more than an earlier training of this one; empty if nothing does."""
     if (card.name, card.family) != (recipe.name, recipe.family):
         return f"is {card.name} of the {card.family} family"
-    if card.fitted.get("calibrations"):
+    if card.fitted.get("calibrations") or card.fitted.get("calibrated"):
         return "has been calibrated"
     if rows is None:
         return ""

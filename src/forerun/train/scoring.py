@@ -10,7 +10,7 @@ from forerun._util.progress import Progress
 from forerun._util.workers import map_in_workers
 from forerun.data.measurement import Measurement
 from forerun.models.core.captured_step import CapturedStep
-from forerun.models.core.costs import LATENCY, MEMORY_COSTS, cost_floor
+from forerun.models.core.costs import MEMORY_COSTS, cost_floor
 from forerun.models.core.interface import Cost, Predictor
 from forerun.models.core.prior_inputs import build_prior
 from forerun.models.learned.ensemble import Ensemble

@@ -42,8 +42,9 @@ def list_warnings(engine: Engine) -> Iterator[str]:
         yield f"This does not fit: {_shortfall(engine)} {_remedy(engine)} The latency is as if it did."
     elif not engine.holds(with_spare=True):
         yield (
-            f"This is a tight fit: the batch takes {in_binary_units(engine.batch_bytes)} of {engine.name}'s KV pool of "
-            f"about {in_binary_units(engine.pool_bytes)}, which may be {in_binary_units(engine.margin_bytes)} smaller."
+            f"This is a tight fit: {_held(engine)} takes {in_binary_units(engine.batch_bytes)} of {engine.name}'s KV "
+            f"pool of about {in_binary_units(engine.pool_bytes)}, which may be "
+            f"{in_binary_units(engine.margin_bytes)} smaller."
         )
     if engine.is_too_long:
         yield (
@@ -75,8 +76,9 @@ def list_assumptions(engine: Engine) -> Iterator[str]:
     """Say what the engine's budget rests on."""
     source = "" if engine.settings.memory_share else ", its default (set it with --memory-share)"
     yield f"{engine.name} takes {100 * engine.share:g}% {engine.share_meaning}{source}."
+    what = "the server at its fullest" if engine.settings.is_under_load else "the batch"
     yield (
-        f"Memory is what the batch needs, with prompts read {engine.chunk_tokens:,} tokens at a time. nvidia-smi will "
+        f"Memory is what {what} needs, with prompts read {engine.chunk_tokens:,} tokens at a time. nvidia-smi will "
         "show the whole pool as used."
     )
     if (engine.start_up_tokens or 0) > engine.request_tokens:
@@ -92,6 +94,10 @@ def list_assumptions(engine: Engine) -> Iterator[str]:
     has_windows = any(group.window for group in engine.groups)
     if has_windows and not any(group.window for group in engine.paging.groups):
         yield f"{engine.name}'s pool is taken to keep every token, even in layers with a sliding window."
+
+
+def _held(engine: Engine) -> str:
+    return "the longest request" if engine.settings.is_under_load else "the batch"
 
 
 def _supports_card(engine: Engine) -> bool:
@@ -112,7 +118,7 @@ def _shortfall(engine: Engine) -> str:
         weights = in_binary_units(engine.step.parameter_bytes)
         return f"{weights} of weights leave {name} no memory for its KV cache on {device}, so it would not start."
     return (
-        f"the batch needs {in_binary_units(engine.batch_bytes)} of KV cache, and {name}'s pool on {device} has "
+        f"{_held(engine)} needs {in_binary_units(engine.batch_bytes)} of KV cache, and {name}'s pool on {device} has "
         f"{in_binary_units(engine.pool_bytes)}, which holds {engine.pool_requests:,} such requests at once."
     )
 

@@ -88,7 +88,7 @@ class IterationTimes:
     def mixed(self, decodes: int, context: int, chunks: list[tuple[int, int]]) -> tuple[float, int, float, float]:
         """Return the seconds of an iteration with chunks of prompts, each as its tokens and those before them.
 
-        Also return the fullest rank's tokens, the seconds of the chunks' attention, and those spent waiting for launches.
+        Also return the fullest rank's tokens, the seconds of the chunks' attention, and those lost to launches.
         """
         ranks = self._ranks
         own = self.own_share(decodes)

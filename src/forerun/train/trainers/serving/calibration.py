@@ -9,6 +9,7 @@ import numpy as np
 from forerun._util.progress import Progress
 from forerun.data.costs import TPOT, TTFT
 from forerun.data.measurement import Measurement
+from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Regime, Validation
 from forerun.models.predictors.serving.predictor import ServingPredictor
@@ -18,11 +19,12 @@ from forerun.train.data.left_out_errors import summarise_errors
 from forerun.train.options import ServingOptions
 from forerun.train.trainers.serving.trainer import Observed, Served, observe_all
 from forerun.train.trainers.serving.weights import Problem
+from forerun.workloads.core.settings import LOADS
 
 # A user's rows are of one set-up, so they are trusted more than public ones. An open load's queue moves with the
 # weights, so it is run more often.
 _OPTIONS = ServingOptions(rounds=4, pull=0.02, noise=0.02, first_token_weight=0.5)
-_LEAST_ROWS_TO_JUDGE = 5
+_LEAST_ROWS, _LEAST_ROWS_TO_JUDGE = 2, 5
 _LEAST_WIDTH = 1.05  # a server's own runs differ by about so much
 
 
@@ -35,11 +37,18 @@ class CheckedWait(NamedTuple):
     before_ms: float
     after_ms: float
 
+    @property
+    def load_name(self) -> str:
+        settings = self.row.settings
+        return next(f"{name} {getattr(settings, name)}" for name in LOADS if getattr(settings, name))
+
 
 def calibrate_servers(
     base: ServingPredictor, rows: Sequence[tuple[Measurement, CapturedStep]], progress: Progress
 ) -> tuple[ServingPredictor, list[CheckedWait]]:
     """Return the predictor with terms of its own for the rows' device and engines."""
+    if len(rows) < _LEAST_ROWS:
+        raise ForerunError(f"A server's calibration needs {_LEAST_ROWS} results or more, and there are {len(rows)}.")
     servers = [(row, Server.from_question(captured, base.kernels)) for row, captured in rows]
     served = [Served(row, server, base.terms(server.engine)) for row, server in servers]
     free = [term for each in served for term in own_terms(each.server.engine)]
