@@ -22,8 +22,9 @@ pytestmark = pytest.mark.fits_own_cpu
 def timings(probed, monkeypatch, tmp_path):
     """The rows of each time that the probes ran. One thread, since the tests keep the other cores busy."""
     monkeypatch.setattr("forerun.collectors.host.usable_cores", lambda: 1)
-    (tmp_path / "probes.toml").write_text(f"min_time_s = 0.02\nmax_time_s = 0.02\njobs = [{', '.join(JOBS)}]")
-    monkeypatch.setattr(probe_steps, "CAMPAIGN", tmp_path / "probes.toml")
+    method = "min_time_s = 0.02\nmax_time_s = 0.02\nenergy_s = 0\nprofile = false"
+    (tmp_path / "probes.toml").write_text(f"{method}\njobs = [{', '.join(JOBS)}]")
+    monkeypatch.setattr(probe_steps, "CAMPAIGN", str(tmp_path / "probes.toml"))
     monkeypatch.setattr(probe_steps, "BUSY_CORES", 1000)
     runs, time_steps = [], probe_steps.time_steps
 
@@ -72,6 +73,17 @@ def test_a_busy_machine_is_not_fitted_and_the_answer_says_so(timings, monkeypatc
     answer = forerun.predict(MODEL, device="cpu")
     assert timings == [[]] and "Ask again when it is idle" in answer.warnings[-1]
     assert not list((home / "cache" / "probes").glob("*.*.json"))
+    doubted, plain = answer.costs["latency_ms"], forerun.predict(MODEL, device=Machine.named("cpu").device)
+    assert doubted.value == pytest.approx(plain.costs["latency_ms"].value)
+    assert doubted.low < plain.costs["latency_ms"].low and doubted.high > plain.costs["latency_ms"].high
+
+
+def test_ceilings_that_were_probed_on_a_busy_machine_give_a_wide_interval(timings, monkeypatch):
+    monkeypatch.setattr(Machine, "was_busy", True)
+    answer = forerun.predict(MODEL, device="cpu")
+    cost = answer.costs["latency_ms"]
+    assert timings == [] and "busy while its ceilings were probed" in " ".join(answer.warnings)
+    assert cost.low < cost.value / 8 and cost.high > 8 * cost.value and cost.basis == "extrapolated"
 
 
 def test_the_probes_stop_when_their_time_is_spent(timings, monkeypatch):

@@ -1,6 +1,7 @@
 """Fits the latency predictor to this machine's CPU on first use, so that `--device cpu` needs no further step."""
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from forerun.data.ids import short_digest
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Card
+from forerun.models.core.intervals import Widening
 from forerun.models.predictor_set import PredictorSet
 from forerun.models.predictors.additive import AdditivePredictor
 from forerun.models.predictors.calibration import Calibration
@@ -29,6 +31,9 @@ _NOT_FITTED = (
     "on its ceilings alone. Ask again when it is idle."
 )
 _LEAST_STEPS = 5
+# With two thirds of its cores busy, one machine's ceilings came out 3 to 14 times too low.
+_LOW_CEILINGS = Widening(math.log(8), "this CPU was busy while its ceilings were probed")
+_NO_TIMINGS = Widening(math.log(2), "no step could be timed on this CPU")  # a judgement
 
 
 def fitted(predictors: PredictorSet, machine: Machine, asked: Settings, capture: Capture) -> PredictorSet:
@@ -39,24 +44,31 @@ def fitted(predictors: PredictorSet, machine: Machine, asked: Settings, capture:
     base = predictors.latency
     if not (machine.is_cpu and base.card.has_other_hosts) or base.device_calibration(machine.device):
         return predictors
+    if machine.was_busy:
+        return _with_latency(predictors, replace(base, doubts=(_LOW_CEILINGS,)))
     settings = _probed_settings(machine, asked)
     path = _path(base.card, machine, settings)
     calibration = _kept(path)
     if calibration is None:
-        was_busy = bool(machine.warnings)
-        calibration = None if was_busy else _calibrated(base, machine, settings, capture)
+        calibration = _calibrated(base, machine, settings, capture)
         if calibration is None:
-            machine.warnings[:] = machine.warnings or [_NOT_FITTED]
-            return predictors
+            if _NOT_FITTED not in machine.warnings:
+                machine.warnings.append(_NOT_FITTED)
+            return _with_latency(predictors, replace(base, doubts=(_NO_TIMINGS,)))
         with suppress(OSError):
             write_atomically(path, json.dumps(calibration.to_dict()).encode())
-    latency = base.with_calibration(calibration)
-    return replace(predictors, latency=latency, chosen=latency if predictors.chosen is base else predictors.chosen)
+    return _with_latency(predictors, base.with_calibration(calibration))
+
+
+def _with_latency(predictors: PredictorSet, latency: AdditivePredictor) -> PredictorSet:
+    chosen = latency if predictors.chosen is predictors.latency else predictors.chosen
+    return replace(predictors, latency=latency, chosen=chosen)
 
 
 def _path(card: Card, machine: Machine, settings: Settings) -> Path:
     stack = find_backend(settings.runtime).installed_stack()
-    key = [__version__, card.name, card.family, card.provenance.get("rows_sha256"), settings.chosen(), stack]
+    predictor = card.name, card.family, card.prior_revision, card.provenance.get("rows_sha256")
+    key = [__version__, *predictor, settings.chosen(), stack]
     return machine.probes_path.with_suffix(f".{short_digest(key)}.json")
 
 
@@ -73,13 +85,15 @@ def _probed_settings(machine: Machine, asked: Settings) -> Settings:
 
 def _kept(path: Path) -> Calibration | None:
     with suppress(OSError, ValueError, LookupError, TypeError, ForerunError):
-        return _parsed(path.read_bytes())
+        status = path.stat()
+        return _read(path, status.st_mtime_ns, status.st_size)
     return None
 
 
 @lru_cache(maxsize=4)
-def _parsed(text: bytes) -> Calibration:
-    return Calibration.from_dict(json.loads(text))
+def _read(path: Path, _changed_ns: int, _size_bytes: int) -> Calibration:
+    """The last two only key the cache, so that a file is read again once it changes."""
+    return Calibration.from_dict(json.loads(path.read_bytes()))
 
 
 def _calibrated(base: AdditivePredictor, machine: Machine, settings: Settings, capture: Capture) -> Calibration | None:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
@@ -35,6 +35,13 @@ _USUAL_CLOCK_MHZ, _USUAL_L2_MIB = 3000, 1
 _GPU_FILES = ("nvidia*", "nvhost*", "kfd", "dxg")
 _USUAL_HOST_GIB = 2.0  # of a memory that the GPU shares, as on the catalogue's Jetsons
 _PROBED = "probed on this machine"
+
+
+class _Probing(NamedTuple):
+    """The figures that the probes found."""
+
+    figures: dict[str, Any]
+    busy_cores: float = 0.0  # of other processes, if they were enough to matter
 
 
 @dataclass(frozen=True)
@@ -153,7 +160,7 @@ class Machine:
                 "memory_gib": round(facts["memory_gib"], 1),
                 "host_gib": _USUAL_HOST_GIB if facts.get("is_integrated") else None,
             }
-        sources = dict.fromkeys(("bandwidth_gb_s", "launch_us", *probes["peak_tflops"]), _PROBED)
+        sources = dict.fromkeys((*self._probed_figures, *probes["peak_tflops"]), _PROBED)
         return Device(label=facts["label"], probed=True, sources=sources, **figures, **probes)
 
     def _cpu_figures(self) -> dict[str, Any]:
@@ -192,16 +199,31 @@ class Machine:
             with suppress(OSError):
                 path.unlink()
 
+    @property
+    def _probed_figures(self) -> tuple[str, ...]:
+        """Besides the peaks."""
+        return ("bandwidth_gb_s", "launch_us", "conv_tflops") if self.is_cpu else ("bandwidth_gb_s", "launch_us")
+
+    @property
+    def was_busy(self) -> bool:
+        """Whether other processes held this CPU's ceilings down while they were probed."""
+        return self._probing.busy_cores > BUSY_CORES
+
     @cached_property
     def _probes(self) -> dict[str, Any]:
+        return self._probing.figures
+
+    @cached_property
+    def _probing(self) -> _Probing:
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             kept = json.loads(self.probes_path.read_bytes())
             peaks = kept["peak_tflops"]
-            if min(kept["bandwidth_gb_s"], kept["launch_us"], peaks["fp32"], *peaks.values()) > 0:
-                return {name: kept[name] for name in ("peak_tflops", "bandwidth_gb_s", "launch_us")}
+            figures = {name: kept[name] for name in self._probed_figures}
+            if min(peaks["fp32"], *peaks.values(), *figures.values()) > 0:
+                return _Probing({"peak_tflops": peaks, **figures})
         return self._probe()
 
-    def _probe(self) -> dict[str, Any]:
+    def _probe(self) -> _Probing:
         from forerun.collectors import probes
 
         facts = self._facts
@@ -222,10 +244,10 @@ class Machine:
                 f"Other processes kept {busy:.1f} cores busy while this CPU was probed, so its ceilings are too low "
                 "and were not kept. Ask again when it is idle."
             )
-            return found
+            return _Probing(found, busy)
         with suppress(OSError):
             write_atomically(self.probes_path, json.dumps(found).encode())
-        return found
+        return _Probing(found)
 
     @cached_property
     def warnings(self) -> list[str]:

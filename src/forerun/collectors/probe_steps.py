@@ -1,21 +1,20 @@
 """Times a few small networks on this machine's CPU: ceilings alone do not say how near its libraries come to them."""
 
 import time
-import tomllib
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from forerun._util.paths import content_folder
 from forerun._util.progress import Progress
+from forerun.collectors.campaign import read_campaign
 from forerun.collectors.jobs import Job
-from forerun.collectors.timing import BUSY_CORES, Method
+from forerun.collectors.timing import BUSY_CORES
 from forerun.collectors.worker import Worker
 from forerun.data.measurement import Measurement
 from forerun.workloads.core.runtimes import EAGER
 from forerun.workloads.core.settings import Settings
 
-CAMPAIGN = content_folder("collectors") / "cpu-probes.toml"
+CAMPAIGN = "cpu-probes"
 BUDGET_S = 20
 _WHAT = "Seconds of timing small networks on this CPU, once"
 _SPARE_SHARE = 1 / 16  # of a large machine's cores, which always has something running
@@ -48,9 +47,9 @@ def time_steps(settings: Settings, threads: int, progress: Progress) -> list[Mea
 
 
 def _jobs(settings: Settings) -> Iterator[Job]:
-    campaign = tomllib.loads(CAMPAIGN.read_text())
-    method = Method("warm", campaign["min_time_s"], campaign["max_time_s"], 0, profile=False, peak_memory=False)
-    for job in campaign["jobs"]:
-        if settings.runtime in job.get("runtime", [EAGER.name]):
-            own = replace(settings, batch=job["batch"], mode=job.get("mode", settings.mode))
-            yield Job(CAMPAIGN.stem, job["model"], own, method)
+    campaign = read_campaign(CAMPAIGN)
+    for section in campaign.jobs:
+        listed = {name: choices for name, choices in section.settings.items() if isinstance(choices, tuple)}
+        if settings.runtime in listed.get("runtime", (EAGER.name,)):
+            own = replace(settings, batch=listed["batch"][0], mode=listed.get("mode", (settings.mode,))[0])
+            yield Job(campaign.name, section.model[0], own, replace(section.method, peak_memory=False))

@@ -21,6 +21,7 @@ _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, 
 _LONG_ENOUGH_S = 0.015
 _LARGEST_SIDE = 8192
 _LAYERS = 100
+_CONV_CHANNELS, _CONV_SIDE = 128, 56
 _PROBING_S = 1.5  # of all probes together
 _LEAST_ROUNDS = 3
 _TURN_S = 0.04  # of one probe in one round
@@ -40,17 +41,23 @@ def ceilings(meter: Meter, precisions: list[str], cache_mib: float) -> dict[str,
 
     Each is the best of many samples. The probes take turns, since a shared machine has slow spells.
     """
-    probes = [*(_gemm(meter, precision) for precision in precisions), _addition(meter, cache_mib), _launches(meter)]
+    probes = {precision: _gemm(meter, precision) for precision in precisions}
+    probes |= {"bytes": _addition(meter, cache_mib), "layers": _launches(meter)}
+    if isinstance(meter, CpuMeter):
+        probes["convolution"] = _convolution(meter)
     rounds: list[list[float]] = []
     deadline_s = time.perf_counter() + _PROBING_S
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < deadline_s:
-        rounds.append(list(map(_best_rate, probes)))
-    *flops_per_s, bytes_per_s, layers_per_s = map(max, zip(*rounds, strict=True))
-    return {
-        "peak_tflops": {name: _rounded(rate / 1e12) for name, rate in zip(precisions, flops_per_s, strict=True)},
-        "bandwidth_gb_s": _rounded(bytes_per_s / 1e9),
-        "launch_us": _rounded(1e6 / layers_per_s),
+        rounds.append(list(map(_best_rate, probes.values())))
+    per_s = dict(zip(probes, map(max, zip(*rounds, strict=True)), strict=True))
+    found = {
+        "peak_tflops": {precision: _rounded(per_s[precision] / 1e12) for precision in precisions},
+        "bandwidth_gb_s": _rounded(per_s["bytes"] / 1e9),
+        "launch_us": _rounded(1e6 / per_s["layers"]),
     }
+    if "convolution" in per_s:
+        found["conv_tflops"] = _rounded(per_s["convolution"] / 1e12)
+    return found
 
 
 def _rounded(value: float) -> float:
@@ -89,6 +96,15 @@ def _gemm(meter: Meter, precision: str) -> _Probe:
             if side >= _LARGEST_SIDE or all(timeit.timeit(step, number=1) > _LONG_ENOUGH_S for _ in range(3)):
                 return _Probe(step, 2 * side**3, precision)
             side *= 2
+
+
+def _convolution(meter: CpuMeter) -> _Probe:
+    """A wide 3x3 convolution, with an image for each thread. On a CPU another library runs it than the products."""
+    shape = (torch.get_num_threads(), _CONV_CHANNELS, _CONV_SIDE, _CONV_SIDE)
+    images = random_like(torch.empty(shape)).contiguous(memory_format=torch.channels_last)
+    filters = random_like(torch.empty(_CONV_CHANNELS, _CONV_CHANNELS, 3, 3))
+    step = _finishing(meter, partial(nn.functional.conv2d, images, filters, padding=1))
+    return _Probe(step, 2 * images.numel() * filters[0].numel())
 
 
 def _addition(meter: Meter, cache_mib: float) -> _Probe:

@@ -25,10 +25,11 @@ FIGURES = (
     "launch_us",
     "link_gb_s",
     "blas_workspace_mib",
+    "conv_tflops",
 )
 # These vary with the host and its software, while the chip stays the same.
-SET_UP_FIGURES = ("launch_us", "link_gb_s", "usable_gib", "host_gib", "blas_workspace_mib")
-_STORED_IF_SET = ("link_gb_s", "usable_gib", "host_gib", "blas_workspace_mib")
+SET_UP_FIGURES = ("launch_us", "link_gb_s", "usable_gib", "host_gib", "blas_workspace_mib", "conv_tflops")
+_STORED_IF_SET = ("link_gb_s", "usable_gib", "host_gib", "blas_workspace_mib", "conv_tflops")
 ARCHITECTURES = ("ultrascale+", "7-series", "ecp5")
 FPGA_COUNTS = ("lut", "ff", "dsp", "bram_18k")
 FPGA_FIGURES = ("architecture", "part", "clock_mhz", *FPGA_COUNTS)
@@ -94,6 +95,7 @@ class Device:
     launch_us: float | None = None  # the host's time for a layer that does next to no work
     link_gb_s: float | None = None  # to the other GPUs of its machine, one way
     blas_workspace_mib: float | None = None  # PyTorch's for each handle, where no compute capability says it
+    conv_tflops: float | None = None  # what a CPU's float32 convolutions reach, which may be above its products' peak
     probed: bool = False  # the peaks and the bandwidth are rates that were reached, not a data sheet's
     peak_tflops: Mapping[str, float] = field(default_factory=dict)
     architecture: str = ""  # one of ARCHITECTURES

@@ -41,6 +41,7 @@ _RANGES = {
         "core_count": _Range(1, 2000, "physical cores", 14),
         "memory_gib": _Range(0.25, 16_000, "GiB, not MiB or bytes", 64),
         "bandwidth_gb_s": _Range(1, 10_000, "GB/s, not TB/s, MB/s or bytes/s", 76.8),
+        "conv_tflops": _Range(0.001, 500, "TFLOPS, not GFLOPS", 0.4),
         **_SHARED,
     },
     "fpga": {

@@ -1,6 +1,7 @@
 """The learned correction. Written once for NumPy, which predicts, and torch, which trains."""
 
 from collections.abc import Mapping, Sequence
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,15 @@ _BOUNDS = np.array(list(LOG_BOUNDS.values()), np.float32).T.copy()
 # The host's time to issue a kernel does not depend on its sizes, so besides the op class it sees only these.
 HOST_FEATURES = ("cpu", "compiled", "backward", "alone", "graph_replay", "exported", "built_engine")
 _HOST_LOG_BOUND = 4.0
-_UNDER, _CAPABILITY = " under ", "capability "  # in the names of terms
+
+
+class TermKind(StrEnum):
+    """What a learned term stands for."""
+
+    DEVICE = "device"
+    ARCHITECTURE = "architecture"
+    STACK = "stack"
+    SETUP = "setup"  # a device under one stack
 
 
 def weight_shapes(inputs: int, width: int, terms: int, outputs: int, has_host: bool) -> dict[str, tuple[int, ...]]:
@@ -60,28 +69,30 @@ def stack_term(stack: str) -> str:
     return stack.partition("-")[0] if stack.startswith(ENGINES) else stack
 
 
-def architecture_term(device: Device, runtime: Runtime) -> str:
-    """Return the name of the term that a GPU shares with its siblings, or "" if it has none.
+def major_stack_term(stack: str) -> str:
+    """Return the name of the term that a stack shares with the others of its major version.
 
-    Libraries choose their kernels by compute capability, and engines have kernels of their own.
+    Few devices were measured under any one version, so a term for that would pass their quirks on to every new device.
     """
+    return stack_term(stack).partition(".")[0]
+
+
+def architecture_term(device: Device, runtime: Runtime) -> str:
+    """Return the name of the term that a device shares with its siblings, or "" if it has none.
+
+    Libraries choose their kernels by compute capability, and engines have kernels of their own. CPUs that were probed
+    are siblings too: their figures are rates that were reached, where a data sheet's are far above those.
+    """
+    if device.probed and device.platform.runs_on_host:
+        return "probed cpu"
     if not device.compute_capability:
         return ""
-    return f"{_CAPABILITY}{device.compute_capability}{' served' if runtime.is_engine else ''}"
+    return f"capability {device.compute_capability}{' served' if runtime.is_engine else ''}"
 
 
 def setup_term(device: str, stack: str) -> str:
     """Return the name of the term of a device under one stack, which as a rule stands for one machine and its host."""
-    return device + _UNDER + stack_term(stack)
-
-
-def term_kinds(terms: Sequence[str]) -> NDArray[np.str_]:
-    """Return what each term stands for: "setup", "stack", "architecture" or "device"."""
-    stacks = {term.rpartition(_UNDER)[2] for term in terms if _UNDER in term}
-    kinds = dict.fromkeys(terms, "device") | dict.fromkeys(stacks, "stack")
-    kinds |= {term: "architecture" for term in terms if term.startswith(_CAPABILITY)}
-    kinds |= {term: "setup" for term in terms if _UNDER in term}
-    return np.array([kinds[term] for term in terms])
+    return f"{device} under {stack_term(stack)}"
 
 
 def term_vector(terms: Sequence[str], *names: str) -> NDArray[np.float32]:
@@ -89,11 +100,14 @@ def term_vector(terms: Sequence[str], *names: str) -> NDArray[np.float32]:
     return np.array([term in names for term in terms], np.float32)
 
 
-def log_corrections(xp: Any, weights: Mapping[str, Any], inputs: Any, terms: Any, row_of: Any = ...) -> Any:
+def log_corrections(
+    xp: Any, weights: Mapping[str, Any], inputs: Any, terms: Any, row_of: Any = ..., host_terms: Any = None
+) -> Any:
     """Return the log factors on the prior, by kernel, output and TERMS.
 
     `xp` is NumPy or torch. `terms` is 1 for each that applies: one row for all kernels, or several, of which `row_of`
-    gives each kernel's. The weights and the inputs may both have an axis of members in front.
+    gives each kernel's. The weights and the inputs may both have an axis of members in front. `host_terms` takes
+    the place of `terms` for the host's time.
     """
     relu = _relu_in_place if xp is np else xp.relu
     first = inputs @ weights["input"]
@@ -109,7 +123,8 @@ def log_corrections(xp: Any, weights: Mapping[str, Any], inputs: Any, terms: Any
     logs = bounds * xp.tanh(raw / bounds)
     if "host_input" not in weights:  # before format 6, the host's time was one of the network's outputs
         return logs
-    host = inputs @ weights["host_input"] + (terms @ weights["host_term"])[row_of]
+    host_terms = terms if host_terms is None else host_terms
+    host = inputs @ weights["host_input"] + (host_terms @ weights["host_term"])[row_of]
     host = _HOST_LOG_BOUND * xp.tanh(host / _HOST_LOG_BOUND)
     return xp.concatenate([logs, xp.broadcast_to(host[..., None], (*host.shape, len(TERMS)))], -2)
 

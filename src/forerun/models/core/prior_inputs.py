@@ -108,7 +108,7 @@ class PriorInputs:
         of_device = roofline.device_features(table, running, schedule.runtime, terms_s)
         host_s = schedule.host_s * (device.launch_us or USUAL_LAUNCH_US) / USUAL_LAUNCH_US
         if revision > 2:
-            host_s *= roofline.host_shares(table)[schedule.kernel_of]
+            host_s *= roofline.host_shares(table, device, schedule.runtime, revision)[schedule.kernel_of]
         return cls(
             op_class=table.op_class,
             features=np.column_stack([table.features, of_device, table.later_features]),

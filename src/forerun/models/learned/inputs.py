@@ -10,7 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.models.core.costs import HOST, LATENCY, cost_floor
-from forerun.models.core.network import architecture_term, setup_term, stack_term, term_vector
+from forerun.models.core.network import (
+    TermKind,
+    architecture_term,
+    major_stack_term,
+    setup_term,
+    stack_term,
+    term_vector,
+)
 from forerun.models.core.prior_inputs import PriorInputs
 from forerun.models.learned.feature_range import FeatureRange
 from forerun.models.learned.scales import Scales
@@ -27,7 +34,7 @@ class Inputs:
     outputs: tuple[str, ...]  # the costs, latency first, and perhaps HOST last
     totals: Mapping[str, float]  # the priors of the costs besides latency
     exact: tuple[str, ...] = ()  # costs that are left at their priors
-    term_names: tuple[str, ...] = ()
+    term_kinds: tuple[TermKind, ...] = ()  # as in `Encoding`
 
     def amounts(self, cost: str) -> tuple[NDArray[np.float64], float]:
         """The prior of a cost besides latency, with its floor: each kernel's part, and a rest that takes no factor."""
@@ -94,16 +101,17 @@ class Encoding:
     outputs: tuple[str, ...]
     scales: Scales
     exact: tuple[str, ...] = ()
+    term_kinds: tuple[TermKind, ...] = ()  # of each term. Only fitting needs them, so they are not stored.
 
     @property
     def costs(self) -> tuple[str, ...]:
         return tuple(name for name in self.outputs if name != HOST)
 
     def inputs(self, prior_inputs: PriorInputs, feature_range: FeatureRange, is_seen: bool) -> Inputs:
-        device = prior_inputs.device
-        shared = stack_term(prior_inputs.stack), architecture_term(device, prior_inputs.runs_under)
-        own = (device.name, setup_term(device.name, prior_inputs.stack)) if is_seen else ()
+        device, stack = prior_inputs.device, prior_inputs.stack
+        shared = stack_term(stack), major_stack_term(stack), architecture_term(device, prior_inputs.runs_under)
+        own = (device.name, setup_term(device.name, stack)) if is_seen else ()
         terms = term_vector(self.terms, *shared, *own)
         totals = {cost: self.scales.total(prior_inputs, is_seen, cost) for cost in self.costs if cost != LATENCY}
         timed = self.scales.timed(prior_inputs, is_seen)
-        return Inputs(timed, feature_range, terms, self.outputs, totals, self.exact, self.terms)
+        return Inputs(timed, feature_range, terms, self.outputs, totals, self.exact, self.term_kinds)

@@ -59,7 +59,7 @@ def load_ensemble(card: Card, arrays: _Arrays) -> Ensemble:
     by_member = _split_by_member(arrays)
     if not log_factors or not card.schema.extends(card.features) or not set(outputs) <= {*COSTS, HOST}:
         raise ValueError("the weights do not fit the card")
-    scales = Scales(card.devices, dict(card.fitted.get("scales", {})))
+    scales = Scales(card.devices, dict(card.fitted.get("scales", {})), sets_probed_apart=card.prior_revision > 3)
     encoding = Encoding(card.terms, outputs, scales, tuple(card.fitted.get("exact", ())))
     if set(card.other_costs) != set(encoding.costs[1:]):
         raise ValueError("a cost has no errors on the card")

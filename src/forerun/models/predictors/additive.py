@@ -16,7 +16,7 @@ from forerun.models.core.captured_step import KERNEL, CapturedStep
 from forerun.models.core.card import Card, nearest_stack
 from forerun.models.core.costs import LATENCY, MEMORY_COSTS, within_limits
 from forerun.models.core.interface import Cost, Estimate, Timing
-from forerun.models.core.intervals import NOTABLE_SHARE
+from forerun.models.core.intervals import NOTABLE_SHARE, Widening
 from forerun.models.core.prior_inputs import PriorInputs, build_prior
 from forerun.models.core.uncertainty import assess_coverage, beyond_range
 from forerun.models.learned import serialisation
@@ -54,6 +54,7 @@ class AdditivePredictor:
     card: Card
     ensemble: Ensemble
     calibrations: tuple[Calibration, ...] = ()
+    doubts: tuple[Widening, ...] = ()  # about the device's figures. They widen each latency, and are not stored.
 
     @property
     def costs(self) -> tuple[str, ...]:
@@ -226,7 +227,7 @@ class AdditivePredictor:
     ) -> LatencyEstimator:
         scales = self.ensemble.encoding.scales
         example = replace(example, stack=stack)
-        return LatencyEstimator(self.card.about(LATENCY), scales, calibration, example, is_host_stated=bool(host))
+        return LatencyEstimator(self.card.about(LATENCY), scales, calibration, example, bool(host), self.doubts)
 
     def _other_cost(self, name: str, corrected: Corrected) -> tuple[Cost, tuple[str, ...]]:
         prior_inputs = corrected.prior_inputs

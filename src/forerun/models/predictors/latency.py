@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from forerun.models.core.captured_step import KERNEL
 from forerun.models.core.card import Card
 from forerun.models.core.interface import Cost
+from forerun.models.core.intervals import Widening
 from forerun.models.core.prior_inputs import PriorInputs
 from forerun.models.core.uncertainty import after_calibration, assess_coverage
 from forerun.models.learned.ensemble import KernelTimes
@@ -37,8 +38,15 @@ class LatencyEstimator:
     """Serves all steps that run as `example` does: on its device and stack, in its mode, runtime and precision."""
 
     def __init__(
-        self, card: Card, scales: Scales, calibration: Calibration | None, example: PriorInputs, is_host_stated: bool
+        self,
+        card: Card,
+        scales: Scales,
+        calibration: Calibration | None,
+        example: PriorInputs,
+        is_host_stated: bool,
+        doubts: tuple[Widening, ...] = (),
     ) -> None:
+        self._doubts = doubts
         self._calibration = calibration
         self._guesses_host = guesses_host(card, scales, calibration, example.device)
         self._is_host_stated = is_host_stated
@@ -64,6 +72,7 @@ class LatencyEstimator:
         if calibration:
             log_uncertainty = weight_uncertainty(calibration.covariance, gradient)
             interval = after_calibration(interval, calibration.regimes[0].errors, log_uncertainty)
+        interval = interval.widened(*self._doubts)
         low, high = interval.low_factor, interval.high_factor
 
         quickest_s = times.total_s * low

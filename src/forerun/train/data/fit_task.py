@@ -168,6 +168,7 @@ class Task:
     options: Any
     seed: int
     checkpoint: Checkpoint
+    host_logs: _Floats  # by term: a first guess at the log of its factor on the host's time
 
     @property
     def costs(self) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ from forerun.models.core.card import ROWS_FOR_OWN_INTERVAL, Card, Regime, Valida
 from forerun.models.core.costs import HOST, LATENCY, cost_floor
 from forerun.models.core.gaps import Gap
 from forerun.models.core.intervals import NOTABLE_SHARE
-from forerun.models.core.network import architecture_term, setup_term, stack_term
+from forerun.models.core.network import TermKind, architecture_term, major_stack_term, setup_term, stack_term
 from forerun.models.core.uncertainty import unseen_keys
 from forerun.models.learned.ensemble import Ensemble, Member
 from forerun.models.learned.families import family_named
@@ -43,7 +43,7 @@ from forerun.train.data.splits import Split
 from forerun.train.recipe import Recipe
 from forerun.train.trainers import gaps
 from forerun.train.trainers.card_errors import regime_errors
-from forerun.train.trainers.scaling import exact_costs, fit_scales
+from forerun.train.trainers.scaling import exact_costs, fit_scales, host_term_logs
 from forerun.workloads.core.runtimes import RUNTIMES
 
 _ROWS_WORTH_WORKERS = 500
@@ -84,17 +84,25 @@ class Fitted(NamedTuple):
 def build_encoding(corpus: Corpus, family: str, other_hosts: bool = False) -> Encoding:
     """Return the device terms, outputs and scales that all of a predictor's members share."""
     scales = fit_scales(corpus, other_hosts)
-    shared = {stack_term(regime[1]) for regime in corpus.regimes}
-    if family_named(family).has_setup_terms:
-        shared |= {setup_term(*regime[:2]) for regime in corpus.regimes}
-    if len(corpus.devices) > 1:
-        shared |= {architecture_term(corpus.devices[each[0]], RUNTIMES[each[3]]) for each in corpus.regimes} - {""}
-    terms = (*corpus.devices, *sorted(shared))
+    terms = _terms(corpus, family)
     with_host = family_named(family).scales_host or any(map(scales.knows_host, corpus.devices.values()))
     outputs = corpus.costs
     if with_host and LATENCY in corpus.costs:
         outputs += (HOST,)
-    return Encoding(terms, outputs, scales, exact_costs(corpus))
+    return Encoding(tuple(terms), outputs, scales, exact_costs(corpus), tuple(terms.values()))
+
+
+def _terms(corpus: Corpus, family: str) -> dict[str, TermKind]:
+    """The devices' terms, and then the others in the order of their names."""
+    shared: dict[str, TermKind] = {}
+    for device, stack, _, runtime, _ in corpus.regimes:
+        if family_named(family).has_setup_terms:
+            shared |= {major_stack_term(stack): TermKind.STACK, setup_term(device, stack): TermKind.SETUP}
+        else:
+            shared[stack_term(stack)] = TermKind.STACK
+        if len(corpus.devices) > 1 and (architecture := architecture_term(corpus.devices[device], RUNTIMES[runtime])):
+            shared[architecture] = TermKind.ARCHITECTURE
+    return dict.fromkeys(corpus.devices, TermKind.DEVICE) | dict(sorted(shared.items()))
 
 
 def member_jobs(recipe: Recipe, split: Split) -> list[Job]:
@@ -189,7 +197,8 @@ def run_job(corpus: Corpus, encoding: Encoding, job: Job) -> Fitted | None:
     )
     taught, checked = (Samples(corpus, rows, encoding, feature_range) for rows in (seen, validation))
     fit = family_named(job.family).fitter
-    weights = fit(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint))
+    host_logs = host_term_logs(corpus, seen, encoding)
+    weights = fit(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint, host_logs))
     if not all(np.isfinite(array).all() for array in weights.values()):
         raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate, or check the labels.")
     member = Member({name: np.asarray(array) for name, array in weights.items()}, feature_range)

@@ -1,6 +1,8 @@
 """Fits each device's scales."""
 
 import math
+import statistics
+from collections import defaultdict
 from itertools import compress
 
 import numpy as np
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 
 from forerun.models.core.costs import HOST, LATENCY, cost_floor
 from forerun.models.core.feature_schema import LAYERS
+from forerun.models.core.network import major_stack_term, setup_term
+from forerun.models.learned.inputs import Encoding
 from forerun.models.learned.scales import Scales
 from forerun.train.data.corpus import Corpus
 from forerun.workloads.core.runtimes import RUNTIMES
@@ -17,6 +21,7 @@ _GRID = np.arange(-3, 6.01, 0.125)  # natural logs
 _GRID_ROWS = 300
 _PULL_TO_DATA_SHEET = 0.005
 _LEAST_WAITING_ROWS, _LEAST_WAITING_SHARE = 5, 0.2
+_LEAST_SHARED_HOSTS = 3
 _LEAST_EXACT_ROWS, _LEAST_EXACT_SHARE = 20, 0.9
 
 
@@ -47,6 +52,35 @@ def fit_scales(corpus: Corpus, other_hosts: bool = False) -> Scales:
         elif device.has_data_sheet:
             found |= {name: 1.0 for name in (LATENCY, HOST) if 1 / _NEAR_ENOUGH < found.get(name, 0) < _NEAR_ENOUGH}
     return Scales(corpus.devices, factors)
+
+
+def host_term_logs(corpus: Corpus, rows: NDArray[np.intp], encoding: Encoding) -> NDArray[np.float64]:
+    """Return, by term, the log of the host's time over its scaled prior, as these rows have it.
+
+    A stack gets the median of its set-ups and the prior, and each set-up whose steps waited for the host gets the rest.
+    """
+    logs = dict.fromkeys(encoding.terms, 0.0)
+    by_stack = defaultdict[str, dict[str, float]](dict)
+    for (name, stack), own in _steps_by_setup(corpus, rows).items():
+        found = _with_host(corpus.measured[own, 0], *corpus.host_and_busy_ms[own].T)
+        if found and setup_term(name, stack) in logs:
+            scale = encoding.scales.lookup(corpus.devices[name], True, HOST)
+            by_stack[major_stack_term(stack)][setup_term(name, stack)] = math.log(found[HOST] / scale)
+    for stack, setups in by_stack.items():
+        logs[stack] = statistics.median([0.0, *setups.values()]) if len(setups) >= _LEAST_SHARED_HOSTS else 0.0
+        logs |= {setup: log - logs[stack] for setup, log in setups.items()}
+    return np.array(list(logs.values()))
+
+
+def _steps_by_setup(corpus: Corpus, rows: NDArray[np.intp]) -> dict[tuple[str, str], list[int]]:
+    """The rows of whole steps whose kernels PyTorch issued to a GPU, by device and stack."""
+    by_setup = defaultdict(list)
+    if corpus.costs[0] == LATENCY:
+        for row in rows[~corpus.is_kernel[rows] & np.isfinite(corpus.measured[rows, 0])].tolist():
+            name, stack, _, runtime, _ = corpus.regimes[corpus.regime_of[row]]
+            if corpus.devices[name].platform.queues_kernels and RUNTIMES[runtime].is_pytorch:
+                by_setup[name, stack].append(row)
+    return by_setup
 
 
 def exact_costs(corpus: Corpus) -> tuple[str, ...]:

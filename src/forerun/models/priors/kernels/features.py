@@ -33,7 +33,7 @@ SHAPE_FEATURES = (
     *("run_length", "extra_operand", "weight_share", "write_share", "atens_depthwise", "serial_steps", "alone"),
 )
 # These come after the device's features, since a stored predictor reads only as many as it knows.
-LATER_FEATURES = ("exported", "built_engine", "epilogue", *VARIANT_FEATURES)
+LATER_FEATURES = ("exported", "built_engine", "epilogue", *VARIANT_FEATURES, "looped_launches")
 # These run over a flat range. Their shape would only tell the network which model it is looking at.
 _SHAPE_BLIND = ("elementwise", "copy", "foreach", "matmul")
 _HALF_TYPES = ("float16", "bfloat16")
@@ -121,6 +121,10 @@ class _Setting(NamedTuple):
     convs_channels_last: bool
     is_alone: bool  # a kernel that is timed alone finds its operands in the cache, and its output's memory ready
 
+    @property
+    def runs_atens_cuda_kernels(self) -> bool:
+        return self.has_cuda_libraries and not (self.is_compiled or self.is_exported)
+
 
 def build_kernel_table(schedule: Schedule, platform: Platform) -> KernelTable:
     """Return the quantities and the features of each of a schedule's distinct kernels."""
@@ -159,7 +163,14 @@ def _row(kernel: Kernel, setting: _Setting) -> bytes:
     of_runtime = (setting.is_exported, setting.is_built_engine, _log(1 + kernel.epilogue_flops))
     op_class = OP_CLASSES.index(kernel.work.op_class)
     variant = variant_features(kernel.call, kernel.work, kernel.backward)
-    return _pack_row(op_class, _unit(kernel, main), *quantities, *features.values(), *of_runtime, *variant)
+    later_features = (*of_runtime, *variant, _log(_looped_launches(kernel, setting)))
+    return _pack_row(op_class, _unit(kernel, main), *quantities, *features.values(), *later_features)
+
+
+def _looped_launches(kernel: Kernel, setting: _Setting) -> int:
+    """ATen unfolds a batch of images with one launch for each."""
+    is_looped = setting.runs_atens_cuda_kernels and kernel.call.kind == "im2col"
+    return math.prod(kernel.call.inputs[0].shape[:-3]) if is_looped else 1
 
 
 def _unit(kernel: Kernel, main: Operand) -> int:
@@ -257,8 +268,7 @@ def _add_common_features(features: dict[str, float], kernel: Kernel, main: Opera
         if is_image:
             features["channels"] = _log(shape[1])
             features["channel_alignment"] = _alignment(shape[1])
-    is_atens_cuda_kernel = setting.has_cuda_libraries and not (setting.is_compiled or setting.is_exported)
-    if call.kind in _LOOPS_OVER_PLANES and is_atens_cuda_kernel and not features["channels_last"]:
+    if call.kind in _LOOPS_OVER_PLANES and setting.runs_atens_cuda_kernels and not features["channels_last"]:
         features["serial_steps"] = _log(shape[0] * shape[1])
     if stride := call.attrs.get("stride"):
         features["stride"] = _log(stride[0] if isinstance(stride, tuple) else stride)

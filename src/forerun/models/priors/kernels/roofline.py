@@ -18,8 +18,9 @@ from forerun.models.priors.kernels.features import (
 from forerun.workloads.core.runtimes import Runtime
 
 # A stored predictor corrects the revision that it was trained with. The first has one power limit and one latency,
-# and the first two charge streaming kernels for issue, and take a CPU's rate for a ceiling.
-REVISION = 3
+# and the first two charge streaming kernels for issue, and take a CPU's rate for a ceiling. The fourth adds Winograd's
+# algorithm, a CPU's rate for convolutions, the least time of tiny products, looped launches, and autograd's engine.
+REVISION = 4
 # Each scales with another figure of the data sheet, which is what lets a correction travel to a new device.
 TERMS = (
     "matrix",  # arithmetic at the peak rate
@@ -64,6 +65,12 @@ _COLLECTIVE_LATENCY_S = 8e-6
 # correction may move far, and only this multiple of it as a ceiling.
 _CPU_LIBRARY_SPREAD = 5
 _BARE_LAUNCH_SHARE = 0.35
+# On an operator's usual time. Steps that wait for the host take over three times as long in training as in inference.
+_BACKWARD_HOST_FACTOR = 2.2
+_WINOGRAD_GAIN = 2  # 16 products in place of 36, less its transforms
+_LEAST_WINOGRAD_CHANNELS = 16
+_CLOCKS_PER_MATRIX = 1000  # of an SM: each of a batch's products takes a block, however little of its tile it fills
+_LOOPED_LAUNCH_S = 4e-6  # from a loop in C++
 _HIDDEN_SHARE = 0.03  # of any kernel's traffic, so that the correction has something to scale
 # A chip that promises many FLOPs a watt throttles: this gives 94% of peak on an RTX 3090 and 70% on an H100.
 _THROTTLING_W_PER_TFLOPS = 0.3
@@ -95,9 +102,11 @@ def roofline_s(
 
     matrix_s = np.where(is_vector, 0.0, flops / (1e12 * _tflops(device, first)[1][table.unit])) / busy
     matrix_s /= np.where(table.op_class == OP_CLASSES.index("attention"), _ATTENTION_PEAK_REACHED, 1.0)
+    if revision > 3:
+        matrix_s /= _library_gains(table, device)
     issued_flops = flops / np.where(is_vector, 1, _MATRIX_FLOPS_PER_ISSUED_FLOP)
     # Each tap of a depthwise filter is also a load, and channels-first kernels work out its address too.
-    tap_cost = np.where(table.features[:, SHAPE_FEATURES.index("atens_depthwise")], 12, 4)
+    tap_cost = np.where(_feature(table, "atens_depthwise"), 12, 4)
     issued_flops *= np.where(table.op_class == OP_CLASSES.index("depthwise_conv"), tap_cost, 1)
     streams = _is_streaming(table) & (device.platform.queues_kernels and revision > 2)
     clocks_per_s = units * device.clock_mhz * 1e6
@@ -119,28 +128,64 @@ def roofline_s(
     memory_s = np.where(is_collective, traffic / (_LINK_REACHED * 1e9 * (device.link_gb_s or PCIE_GB_S)), memory_s)
     latency_s = np.where(is_collective, _COLLECTIVE_LATENCY_S, latency_s)
     issue_s = np.maximum(issue_s, serial_steps * _MEMORY_ROUND_TRIP_S)
+    if device.platform.has_cuda_libraries and revision > 3:
+        matrices = (table.op_class == OP_CLASSES.index("bmm")) * 2 ** _feature(table, "repeats")
+        issue_s = np.maximum(issue_s, matrices * _CLOCKS_PER_MATRIX / clocks_per_s)
+        latency_s = latency_s + (2 ** _feature(table, "looped_launches") - 1) * _LOOPED_LAUNCH_S
     if device.platform.runs_on_host and revision > 2:
         issue_s, matrix_s = np.maximum(issue_s, matrix_s), matrix_s / _CPU_LIBRARY_SPREAD
     return np.stack([matrix_s, memory_s, issue_s, hidden_s, latency_s], axis=-1)
 
 
+def _feature(table: KernelTable, name: str) -> NDArray[np.float32]:
+    if name in LATER_FEATURES:
+        return table.later_features[:, LATER_FEATURES.index(name)]
+    return table.features[:, SHAPE_FEATURES.index(name)]
+
+
+def _library_gains(table: KernelTable, device: Device) -> NDArray[np.float64]:
+    """How many times quicker than the device's plain float32 products each kernel's arithmetic is."""
+    is_plain = table.unit == UNITS.index("float32")
+    if device.platform.has_cuda_libraries:
+        return np.where(is_plain & _suits_winograd(table), _WINOGRAD_GAIN, 1.0)
+    # PyTorch takes a CPU's products from a BLAS, which may be slow on another vendor's chip. Its convolutions, and all
+    # of ONNX Runtime, have kernels of their own.
+    avoids_blas = is_among(("conv", "grouped_conv"))[table.op_class] | (_feature(table, "exported") > 0)
+    gain = max(1.0, (device.conv_tflops or 0) / device.peak_tflops["fp32"])
+    return np.where(is_plain & avoids_blas, gain, 1.0)
+
+
+def _suits_winograd(table: KernelTable) -> NDArray[np.bool_]:
+    """Dense 3x3 convolutions with no stride and no dilation."""
+    window = 2 ** _feature(table, "window")
+    is_3x3 = np.isclose(window, 9) & (_feature(table, "oblong_window") == 0)
+    is_unbroken = (_feature(table, "stride") == 0) & (_feature(table, "dilated") == 0)
+    has_channels = np.rint(2 ** _feature(table, "k") / window) >= _LEAST_WINOGRAD_CHANNELS
+    found: NDArray[np.bool_] = (table.op_class == OP_CLASSES.index("conv")) & is_3x3 & is_unbroken & has_channels
+    return found
+
+
 def _is_streaming(table: KernelTable) -> NDArray[np.bool_]:
     """Kernels that move 16 bytes with each instruction, so that only bandwidth limits them, however few the SMs."""
     is_irregular = table.features[:, _IRREGULAR].any(1)
-    is_wide = table.features[:, SHAPE_FEATURES.index("width")] >= _LEAST_STREAMED_WIDTH
+    is_wide = _feature(table, "width") >= _LEAST_STREAMED_WIDTH
     is_flat = is_among(("elementwise", "copy", "foreach"))[table.op_class]
-    is_engines = table.later_features[:, LATER_FEATURES.index("engine_pass")] > 0
+    is_engines = _feature(table, "engine_pass") > 0
     is_atens = ~is_irregular & (is_flat | (is_among(("layer_norm",))[table.op_class] & is_wide))
     found: NDArray[np.bool_] = is_engines | is_atens
     return found
 
 
-def host_shares(table: KernelTable) -> NDArray[np.float64]:
+def host_shares(table: KernelTable, device: Device, runtime: Runtime, revision: int) -> NDArray[np.float64]:
     """Return the share of an operator's usual time that the host spends on each kernel.
 
-    Autograd sums the gradients of a tensor that was read twice in C++, with no node of its own.
+    Autograd sums the gradients of a tensor that was read twice in C++, with no node of its own. Its other kernels cost
+    more than forward ones: a node is recorded, queued for the GPU's thread, and often makes several calls.
     """
-    return np.where(table.later_features[:, LATER_FEATURES.index("sums_gradients")], _BARE_LAUNCH_SHARE, 1.0)
+    shares = np.where(_feature(table, "sums_gradients"), _BARE_LAUNCH_SHARE, 1.0)
+    if revision > 3 and device.platform.queues_kernels and not runtime.fuses_kernels:
+        shares[_feature(table, "backward") > 0] *= _BACKWARD_HOST_FACTOR
+    return shares
 
 
 def kernel_time(terms_time: Any) -> Any:
