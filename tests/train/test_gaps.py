@@ -14,6 +14,7 @@ from forerun.devices import find_device
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.gaps import Gap, gap_size
 from forerun.models.core.prior_inputs import build_prior
+from forerun.models.core.uncertainty import balance_doublings
 from forerun.models.priors.kernels.roofline import kernel_time
 from forerun.models.storage import load_predictor
 from forerun.train.data.corpus import load_corpus
@@ -63,3 +64,11 @@ def test_the_hosts_factor_covers_nine_in_ten_and_needs_several_hosts():
     waiting = [(f"gpu{number % 5}", 2 ** ((number - 50) / 50)) for number in range(101)]
     assert gaps.with_host_factor(card, waiting).gap_factors == {"gpu host": pytest.approx(2**0.92, abs=0.02)}
     assert gaps.with_host_factor(card, [("gpu", ratio) for _, ratio in waiting]) is card
+
+
+def test_the_errors_of_gpus_left_out_already_hold_their_distance_from_the_others():
+    card = replace(load_predictor("mlp").card, devices={name: find_device(name) for name in DEVICES}, gap_factors={})
+    doublings = balance_doublings(find_device("l4"), map(find_device, ("t4", "a10")))
+    factors = gaps.with_balance_factor(card, [(), ("l4",)]).gap_factors
+    assert doublings > 0 and factors == {"gpu balance": pytest.approx(2**doublings, abs=1e-3)}
+    assert gaps.with_balance_factor(card, [()]) is card

@@ -15,6 +15,7 @@ class Gap(StrEnum):
     RUN_ON_DEVICE = "run on the device"  # a mode and a runtime that other devices were measured in
     RUN = "run"  # and that none was
     HOST = "host"  # the processor that issues a GPU's kernels
+    BALANCE = "balance"  # no widening: how far a device's ratios may lie from any seen, as those left out did
 
 
 # For where the rows did not allow a gap to be left out in training.
@@ -25,6 +26,7 @@ _JUDGED_FACTORS = {
     Gap.RUN_ON_DEVICE: 1.25,
     Gap.RUN: 1.7,
     Gap.HOST: 1.8,
+    Gap.BALANCE: 1.0,
 }
 
 

@@ -4,7 +4,7 @@ Widths are natural logs of a factor. `intervals` adds them up.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -129,7 +129,9 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
 
 def _unseen_device(card: Card, device: Device, has_errors: bool) -> Widening:
     """`has_errors` says whether the card knows how wrong it was on devices left out."""
-    parts = [Widening(_PER_DOUBLING_OF_BALANCE * _doublings(card, device))]
+    in_errors = gap_size(card, device.kind, Gap.BALANCE) / math.log(2)
+    doublings = max(0.0, balance_doublings(device, card.devices.values()) - in_errors)
+    parts = [Widening(_PER_DOUBLING_OF_BALANCE * doublings)]
     if not has_errors:
         parts.append(Widening(_NO_DEVICE_LEFT_OUT))
     return Widening(total_size(*parts), unseen_reason(card, device))
@@ -178,9 +180,9 @@ def unseen_name(card: Card, device: Device) -> str:
     return f"{device.name} with these figures" if device.name in card.devices else device.name
 
 
-def _doublings(card: Card, device: Device) -> float:
-    """How far its balance lies from that of every device seen."""
-    alike = (seen for seen in card.devices.values() if seen.kind == device.kind)
+def balance_doublings(device: Device, others: Iterable[Device]) -> float:
+    """Return how far a device's balance lies from that of the nearest other one of its kind."""
+    alike = (seen for seen in others if seen.kind == device.kind)
     return min(math.dist(_balance(device), _balance(seen)) for seen in alike)
 
 

@@ -280,6 +280,7 @@ def _with_gap_factors(card: Card, corpus: Corpus, encoding: Encoding, done: Sequ
             waits = _waits_for_host(corpus, fitted, 1 - NOTABLE_SHARE) & np.isfinite(ratios)
             devices = (corpus.regimes[place][0] for place in corpus.regime_of[fitted.rows[waits]])
             waiting += zip(devices, ratios[waits], strict=True)
+    card = gaps.with_balance_factor(card, [job.devices for job, _ in done])
     return gaps.with_host_factor(card, waiting)
 
 

@@ -1,7 +1,8 @@
 """Fits how far each kind of gap widens an interval, from networks that were trained with such a gap."""
 
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from forerun.models.core.captured_step import KERNEL
 from forerun.models.core.card import COVERAGE, Card
 from forerun.models.core.gaps import Gap, gap_key
 from forerun.models.core.network import stack_term
+from forerun.models.core.uncertainty import balance_doublings
 from forerun.train.data.corpus import Corpus
 from forerun.workloads.core.stacks import stack_version
 
@@ -101,3 +103,21 @@ def with_host_factor(card: Card, waiting: Sequence[tuple[str, float]]) -> Card:
     """
     has_enough_hosts = len(dict(waiting)) >= _LEAST_HOSTS
     return with_gap_factor(card, Gap.HOST, [ratio for _, ratio in waiting]) if has_enough_hosts else card
+
+
+def with_balance_factor(card: Card, lots: Sequence[Collection[str]]) -> Card:
+    """Return the card with the usual distance of a GPU left out from the others, which their errors already hold.
+
+    Each of `lots` names the devices that one network was trained without.
+    """
+    gpus = [device for device in card.devices.values() if device.kind == KIND]
+    doublings = [
+        balance_doublings(device, (other for other in gpus if other.name not in lot))
+        for lot in lots
+        for device in gpus
+        if device.name in lot
+    ]
+    if not doublings:
+        return card
+    factor = round(2 ** statistics.median(doublings), 3)
+    return replace(card, gap_factors={**card.gap_factors, gap_key(KIND, Gap.BALANCE): factor})

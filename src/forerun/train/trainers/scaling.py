@@ -21,7 +21,7 @@ _GRID = np.arange(-3, 6.01, 0.125)  # natural logs
 _GRID_ROWS = 300
 _PULL_TO_DATA_SHEET = 0.005
 _LEAST_WAITING_ROWS, _LEAST_WAITING_SHARE = 5, 0.2
-_LEAST_SHARED_HOSTS = 3
+_LEAST_SHARED_HOSTS = 5  # fewer would pass one slow machine on to every GPU under that stack
 _LEAST_EXACT_ROWS, _LEAST_EXACT_SHARE = 20, 0.9
 
 
