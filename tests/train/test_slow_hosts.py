@@ -18,7 +18,7 @@ from forerun.train.pipeline import Run, train_predictor
 from forerun.workloads.core.settings import Settings
 
 HOST_FACTOR = 4
-STACKS = {"t4": "1.4", "a10": "1.6", "v100-sxm-16gb": "1.7", "p100": "1.6", "titan-v": "1.6"}
+STACKS = {"a40": "1.4", "a10": "1.6", "v100-sxm-16gb": "1.7", "p100": "1.6", "titan-v": "1.6"}
 
 
 def chain(width, depth):
