@@ -49,7 +49,7 @@ def test_a_slow_host_goes_with_its_stacks_major_version_and_leaves_the_kernels_a
     predictor = load_predictor(tmp_path / "out")
 
     for stack, host_factor in (("1.5", HOST_FACTOR), ("2.9", 1)):
-        captured = step(chain(1024, 6), 1, "a30", stack)
+        captured = step(chain(1024, 6), 192, "rtx-a6000", stack)
         predicted_ms = predictor.estimate(captured).costs["latency_ms"].value
         assert predicted_ms == pytest.approx(true_ms(captured, host_factor), rel=0.25)
 

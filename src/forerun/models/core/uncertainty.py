@@ -90,11 +90,12 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
     exact_key, general_key = unseen_keys(device.kind, mode, runtime, step.precision)
     left_out = card.unseen_device.get(exact_key) or card.unseen_device.get(general_key)
 
+    has_stack = stack in {stack_term(regime.stack) for regime in on_device}
     size_of = partial(gap_size, card, device.kind)
     widenings = []
     if not is_seen:
         widenings.append(_unseen_device(card, device, has_errors=left_out is not None))
-    elif stack not in {stack_term(regime.stack) for regime in on_device}:
+    elif not has_stack:
         widenings.append(Widening(size_of(Gap.STACK), f"{prior_inputs.stack} was not measured on {device.name}"))
     elif is_measured_here and stack_term(nearest.stack) != stack:
         widenings.append(Widening(size_of(Gap.STACK), f"{what} was measured only on {nearest.stack}"))
@@ -120,7 +121,7 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
         asked = "fp32 with TF32 convolutions" if step.precision == FP32_WITH_TF32 else step.precision
         widenings.append(Widening(size, f"the measurements are {nearest.precision}, not {asked}"))
 
-    if is_seen and total_size(*widenings) < _NOTABLE_GAPS:
+    if has_stack and total_size(*widenings) < _NOTABLE_GAPS:
         widenings = [Widening(each.size) for each in widenings]
     errors = nearest.errors
     is_judged = left_out is not None and (exact_key in card.unseen_device or _width(left_out) > _width(errors))

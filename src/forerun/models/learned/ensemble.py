@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.models.core.costs import HOST, LATENCY, cost_floor
+from forerun.models.core.network import FEATURES
 from forerun.models.core.prior_inputs import PriorInputs
 from forerun.models.learned.feature_range import FeatureRange
 from forerun.models.learned.inputs import Encoding, Inputs
+from forerun.models.priors.kernels.features import OP_CLASSES
 from forerun.models.priors.kernels.roofline import kernel_time
 
 Weights = Mapping[str, NDArray[Any]]
@@ -24,6 +26,8 @@ _LARGEST_LOG_FACTOR = 40
 _ROWS_AT_ONCE = 640  # kernels times members, so that a network's layers stay in the cache
 # On its host's time. Served rows are of large models, whose kernels hide it, so they leave that factor all but free.
 _LARGEST_ENGINE_FACTOR = 1.3
+_NOT_STREAMING = [FEATURES.index(name) for name in ("cpu", "fused_ops", "unvectorised", "transposing", "casts")]
+_FAR_BEYOND_CACHE = 2  # as a power of two
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class KernelTimes:
     total_s: NDArray[np.float64]
     terms_s: NDArray[np.float64]  # by the prior's terms
     trust: NDArray[np.float32]
+
+    def at_most(self, longest_s: NDArray[np.float64]) -> "KernelTimes":
+        kept = np.minimum(1, longest_s / self.total_s)
+        return KernelTimes(self.total_s * kept, self.terms_s * kept[:, None], self.trust)
 
 
 @dataclass(frozen=True)
@@ -128,6 +136,8 @@ class Ensemble:
         times = KernelTimes(prior_s, timed.roofline_s, trust)
         if LATENCY in factors:
             times = KernelTimes(prior_s * factors.pop(LATENCY), terms_s[:, :, 0].mean(0), trust)
+        if largest := self.encoding.largest_streaming_factor:
+            times = times.at_most(np.where(_only_streams(prior_inputs), largest * prior_s, np.inf))
         if HOST in factors:
             timed = timed.with_host_factors(factors.pop(HOST))
         if prior_inputs.runs_under.is_engine:
@@ -139,3 +149,11 @@ class Ensemble:
             others[cost] = max(0.0, float(amounts @ found) + rest - cost_floor(cost))
             parts[cost] = prior_inputs.amounts(cost) if cost in first.exact else amounts * found
         return Corrected(timed, times, others, parts)
+
+
+def _only_streams(prior_inputs: PriorInputs) -> NDArray[np.bool_]:
+    """A GPU's dense elementwise kernels that are far larger than its cache."""
+    features = prior_inputs.features
+    is_dense = (prior_inputs.op_class == OP_CLASSES.index("elementwise")) & ~features[:, _NOT_STREAMING].any(1)
+    found: NDArray[np.bool_] = is_dense & (features[:, FEATURES.index("bytes_over_cache")] >= _FAR_BEYOND_CACHE)
+    return found

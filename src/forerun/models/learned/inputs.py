@@ -102,6 +102,7 @@ class Encoding:
     scales: Scales
     exact: tuple[str, ...] = ()
     term_kinds: tuple[TermKind, ...] = ()  # of each term. Only fitting needs them, so they are not stored.
+    largest_streaming_factor: float | None = None  # on the prior of a dense elementwise kernel far beyond a GPU's cache
 
     @property
     def costs(self) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from forerun.models.priors.mlir.tokens import tokenise
 from forerun.workloads.core.graph import Step
 
 _Arrays = Mapping[str, NDArray[Any]]
+_STREAMING = "largest_streaming_factor"
 # The stored name of each of a member's `FeatureRange` arrays.
 _DOMAIN = {f"domain_{field.name}": field.name for field in fields(FeatureRange)}
 
@@ -48,7 +49,8 @@ def ensemble_to_arrays(ensemble: Ensemble) -> dict[str, NDArray[Any]]:
 def encoding_to_dict(encoding: Encoding) -> dict[str, Any]:
     """Return what a card's `fitted` has to hold of an encoding."""
     exact = {"exact": list(encoding.exact)} if encoding.exact else {}
-    return {"outputs": list(encoding.outputs), "scales": encoding.scales.factors} | exact
+    limit = {_STREAMING: encoding.largest_streaming_factor} if encoding.largest_streaming_factor else {}
+    return {"outputs": list(encoding.outputs), "scales": encoding.scales.factors} | exact | limit
 
 
 def load_ensemble(card: Card, arrays: _Arrays) -> Ensemble:
@@ -61,6 +63,8 @@ def load_ensemble(card: Card, arrays: _Arrays) -> Ensemble:
         raise ValueError("the weights do not fit the card")
     scales = Scales(card.devices, dict(card.fitted.get("scales", {})), sets_probed_apart=card.prior_revision > 3)
     encoding = Encoding(card.terms, outputs, scales, tuple(card.fitted.get("exact", ())))
+    if _STREAMING in card.fitted:
+        encoding = replace(encoding, largest_streaming_factor=max(1.0, float(card.fitted[_STREAMING])))
     if set(card.other_costs) != set(encoding.costs[1:]):
         raise ValueError("a cost has no errors on the card")
     ensemble = Ensemble(log_factors, tuple(map(load_member, by_member)), encoding, family.takes_stacks)

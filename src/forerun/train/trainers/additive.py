@@ -24,6 +24,7 @@ from forerun.errors import ForerunError
 from forerun.models.core.captured_step import KERNEL
 from forerun.models.core.card import ROWS_FOR_OWN_INTERVAL, Card, Regime, Validation
 from forerun.models.core.costs import HOST, LATENCY, cost_floor
+from forerun.models.core.feature_schema import KERNELS
 from forerun.models.core.gaps import Gap
 from forerun.models.core.intervals import NOTABLE_SHARE
 from forerun.models.core.network import TermKind, architecture_term, major_stack_term, setup_term, stack_term
@@ -50,6 +51,8 @@ _ROWS_WORTH_WORKERS = 500
 _JUDGED_KERNELS = 4000
 _LEAST_JUDGED_ROWS, _JUDGED_ROWS_A_DEVICE = 10, 100
 _POLL_S = 0.5
+# A GPU known only from small steps may have its slow convolutions spread over all its kernels.
+_LARGEST_STREAMING_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def build_encoding(corpus: Corpus, family: str, other_hosts: bool = False) -> En
     outputs = corpus.costs
     if with_host and LATENCY in corpus.costs:
         outputs += (HOST,)
-    return Encoding(tuple(terms), outputs, scales, exact_costs(corpus), tuple(terms.values()))
+    largest = _LARGEST_STREAMING_FACTOR if other_hosts and corpus.schema is KERNELS else None
+    return Encoding(tuple(terms), outputs, scales, exact_costs(corpus), tuple(terms.values()), largest)
 
 
 def _terms(corpus: Corpus, family: str) -> dict[str, TermKind]:
