@@ -4,7 +4,7 @@ Widths are natural logs of a factor. `intervals` adds them up.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -90,11 +90,12 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
     exact_key, general_key = unseen_keys(device.kind, mode, runtime, step.precision)
     left_out = card.unseen_device.get(exact_key) or card.unseen_device.get(general_key)
 
+    has_stack = stack in {stack_term(regime.stack) for regime in on_device}
     size_of = partial(gap_size, card, device.kind)
     widenings = []
     if not is_seen:
         widenings.append(_unseen_device(card, device, has_errors=left_out is not None))
-    elif stack not in {stack_term(regime.stack) for regime in on_device}:
+    elif not has_stack:
         widenings.append(Widening(size_of(Gap.STACK), f"{prior_inputs.stack} was not measured on {device.name}"))
     elif is_measured_here and stack_term(nearest.stack) != stack:
         widenings.append(Widening(size_of(Gap.STACK), f"{what} was measured only on {nearest.stack}"))
@@ -120,7 +121,7 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
         asked = "fp32 with TF32 convolutions" if step.precision == FP32_WITH_TF32 else step.precision
         widenings.append(Widening(size, f"the measurements are {nearest.precision}, not {asked}"))
 
-    if is_seen and total_size(*widenings) < _NOTABLE_GAPS:
+    if has_stack and total_size(*widenings) < _NOTABLE_GAPS:
         widenings = [Widening(each.size) for each in widenings]
     errors = nearest.errors
     is_judged = left_out is not None and (exact_key in card.unseen_device or _width(left_out) > _width(errors))
@@ -129,7 +130,9 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
 
 def _unseen_device(card: Card, device: Device, has_errors: bool) -> Widening:
     """`has_errors` says whether the card knows how wrong it was on devices left out."""
-    parts = [Widening(_PER_DOUBLING_OF_BALANCE * _doublings(card, device))]
+    in_errors = gap_size(card, device.kind, Gap.BALANCE) / math.log(2)
+    doublings = max(0.0, balance_doublings(device, card.devices.values()) - in_errors)
+    parts = [Widening(_PER_DOUBLING_OF_BALANCE * doublings)]
     if not has_errors:
         parts.append(Widening(_NO_DEVICE_LEFT_OUT))
     return Widening(total_size(*parts), unseen_reason(card, device))
@@ -178,9 +181,9 @@ def unseen_name(card: Card, device: Device) -> str:
     return f"{device.name} with these figures" if device.name in card.devices else device.name
 
 
-def _doublings(card: Card, device: Device) -> float:
-    """How far its balance lies from that of every device seen."""
-    alike = (seen for seen in card.devices.values() if seen.kind == device.kind)
+def balance_doublings(device: Device, others: Iterable[Device]) -> float:
+    """Return how far a device's balance lies from that of the nearest other one of its kind."""
+    alike = (seen for seen in others if seen.kind == device.kind)
     return min(math.dist(_balance(device), _balance(seen)) for seen in alike)
 
 

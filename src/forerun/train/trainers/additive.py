@@ -24,9 +24,10 @@ from forerun.errors import ForerunError
 from forerun.models.core.captured_step import KERNEL
 from forerun.models.core.card import ROWS_FOR_OWN_INTERVAL, Card, Regime, Validation
 from forerun.models.core.costs import HOST, LATENCY, cost_floor
+from forerun.models.core.feature_schema import KERNELS
 from forerun.models.core.gaps import Gap
 from forerun.models.core.intervals import NOTABLE_SHARE
-from forerun.models.core.network import architecture_term, setup_term, stack_term
+from forerun.models.core.network import TermKind, architecture_term, major_stack_term, setup_term, stack_term
 from forerun.models.core.uncertainty import unseen_keys
 from forerun.models.learned.ensemble import Ensemble, Member
 from forerun.models.learned.families import family_named
@@ -43,13 +44,15 @@ from forerun.train.data.splits import Split
 from forerun.train.recipe import Recipe
 from forerun.train.trainers import gaps
 from forerun.train.trainers.card_errors import regime_errors
-from forerun.train.trainers.scaling import exact_costs, fit_scales
+from forerun.train.trainers.scaling import exact_costs, fit_scales, host_term_logs
 from forerun.workloads.core.runtimes import RUNTIMES
 
 _ROWS_WORTH_WORKERS = 500
 _JUDGED_KERNELS = 4000
 _LEAST_JUDGED_ROWS, _JUDGED_ROWS_A_DEVICE = 10, 100
 _POLL_S = 0.5
+# A GPU known only from small steps may have its slow convolutions spread over all its kernels.
+_LARGEST_STREAMING_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -84,17 +87,26 @@ class Fitted(NamedTuple):
 def build_encoding(corpus: Corpus, family: str, other_hosts: bool = False) -> Encoding:
     """Return the device terms, outputs and scales that all of a predictor's members share."""
     scales = fit_scales(corpus, other_hosts)
-    shared = {stack_term(regime[1]) for regime in corpus.regimes}
-    if family_named(family).has_setup_terms:
-        shared |= {setup_term(*regime[:2]) for regime in corpus.regimes}
-    if len(corpus.devices) > 1:
-        shared |= {architecture_term(corpus.devices[each[0]], RUNTIMES[each[3]]) for each in corpus.regimes} - {""}
-    terms = (*corpus.devices, *sorted(shared))
+    terms = _terms(corpus, family)
     with_host = family_named(family).scales_host or any(map(scales.knows_host, corpus.devices.values()))
     outputs = corpus.costs
     if with_host and LATENCY in corpus.costs:
         outputs += (HOST,)
-    return Encoding(terms, outputs, scales, exact_costs(corpus))
+    largest = _LARGEST_STREAMING_FACTOR if other_hosts and corpus.schema is KERNELS else None
+    return Encoding(tuple(terms), outputs, scales, exact_costs(corpus), tuple(terms.values()), largest)
+
+
+def _terms(corpus: Corpus, family: str) -> dict[str, TermKind]:
+    """The devices' terms, and then the others in the order of their names."""
+    shared: dict[str, TermKind] = {}
+    for device, stack, _, runtime, _ in corpus.regimes:
+        if family_named(family).has_setup_terms:
+            shared |= {major_stack_term(stack): TermKind.STACK, setup_term(device, stack): TermKind.SETUP}
+        else:
+            shared[stack_term(stack)] = TermKind.STACK
+        if len(corpus.devices) > 1 and (architecture := architecture_term(corpus.devices[device], RUNTIMES[runtime])):
+            shared[architecture] = TermKind.ARCHITECTURE
+    return dict.fromkeys(corpus.devices, TermKind.DEVICE) | dict(sorted(shared.items()))
 
 
 def member_jobs(recipe: Recipe, split: Split) -> list[Job]:
@@ -189,7 +201,8 @@ def run_job(corpus: Corpus, encoding: Encoding, job: Job) -> Fitted | None:
     )
     taught, checked = (Samples(corpus, rows, encoding, feature_range) for rows in (seen, validation))
     fit = family_named(job.family).fitter
-    weights = fit(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint))
+    host_logs = host_term_logs(corpus, seen, encoding)
+    weights = fit(Task(taught, checked, encoding.outputs, job.options, job.seed, checkpoint, host_logs))
     if not all(np.isfinite(array).all() for array in weights.values()):
         raise ForerunError(f"Fitting the {job.family} family diverged. Lower its learning rate, or check the labels.")
     member = Member({name: np.asarray(array) for name, array in weights.items()}, feature_range)
@@ -271,6 +284,7 @@ def _with_gap_factors(card: Card, corpus: Corpus, encoding: Encoding, done: Sequ
             waits = _waits_for_host(corpus, fitted, 1 - NOTABLE_SHARE) & np.isfinite(ratios)
             devices = (corpus.regimes[place][0] for place in corpus.regime_of[fitted.rows[waits]])
             waiting += zip(devices, ratios[waits], strict=True)
+    card = gaps.with_balance_factor(card, [job.devices for job, _ in done])
     return gaps.with_host_factor(card, waiting)
 
 
