@@ -1,12 +1,14 @@
 """The importers of servers under load. The readings here are made up, and live only in temporary folders."""
 
+import csv
 import json
 
 import pytest
 from language_models import CONFIGS
 
 from forerun.data.dataset import Dataset
-from forerun.data.importers import aiconfigurator_load
+from forerun.data.importers import aiconfigurator_load, llmservingsim
+from forerun.eval.task import find_task
 from forerun.workloads.core.request_trace import RequestTrace
 
 LLAMA = json.dumps(CONFIGS["llama"])
@@ -166,8 +168,16 @@ def test_a_replayed_trace_is_one_row_that_survives_an_export(forerun_cli, tmp_pa
 
 
 def test_the_public_traces_have_the_means_that_upstream_published(shared):
-    from forerun.data.importers.llmservingsim import _line
-
     root = shared("llmservingsim")
-    row = _line(root, root / "bench/examples/RTXPRO6000/Llama-3.1-8B/vllm/meta.json").row
+    row = llmservingsim._line(root, root / "bench/examples/RTXPRO6000/Llama-3.1-8B/vllm/meta.json").row
     assert row.costs == pytest.approx({"latency_ms": 28200.7, "ttft_ms": 7097.2, "tpot_ms": 32.5}, abs=0.05)
+
+
+def test_the_task_tests_every_row_that_aiconfigurator_was_scored_on(shared):
+    root = shared("aiconfigurator")
+    with (root / "recomputed_predictions.csv").open() as stream:
+        scored = {line["id"] for line in csv.DictReader(stream) if not line["error"]}
+    rows = [line.row for line in aiconfigurator_load._lines(root / "aiconfigurator_core")]
+    assert len(rows) == 3619 and not any(row.rebuild == "unreadable" for row in rows)
+    tested = set(find_task("serving-load").test.sample_id)
+    assert sum(row.run in scored and row.sample_id in tested for row in rows) == 119

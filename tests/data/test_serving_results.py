@@ -47,7 +47,7 @@ def test_a_table_of_loads_may_use_a_benchmarks_headings(tmp_path):
     assert (by_clients.settings.concurrency, by_clients.settings.rate, by_clients.costs) == (8, None, COSTS)
     with pytest.raises(ForerunError, match="Row 3: column rate: inf is no rate"):
         read(tmp_path, text.replace("inf,8", "inf,"), "loads.csv")
-    with pytest.raises(ForerunError, match="may be one number or a list. Write 1500"):
+    with pytest.raises(ForerunError, match="Write 1500, or put ; between"):
         read(tmp_path, text.replace(",64,", ",1 500,"), "loads.csv")
 
 
@@ -81,7 +81,7 @@ def test_a_burst_is_a_trace_and_a_run_with_failures_is_set_aside(tmp_path):
 def test_a_faulty_result_is_refused(tmp_path):
     with pytest.raises(ForerunError, match="Row 1: mean_ttft_ms: 'soon' is not a finite number"):
         read(tmp_path, json.dumps(RESULT | {"mean_ttft_ms": "soon"}))
-    with pytest.raises(ForerunError, match="do not name the GPU. Add --device"):
+    with pytest.raises(ForerunError, match="do not name the GPU"):
         read(tmp_path, json.dumps(RESULT), device=None)
 
 

@@ -188,7 +188,6 @@ class Query:
         predictors = fitted_predictors(self.predictors, self._machine or self.device, captured.settings)
         answer = find_backend(captured.settings.runtime).predict(self.source, captured, predictors)
         warnings = [*answer.warnings, *self._warnings, *(self._machine.warnings if self._machine else ())]
-        warnings += captured.settings.trace.notes if captured.settings.trace else ()
         return replace(answer, warnings=tuple(dict.fromkeys(warnings)))
 
     def _default_stack(self, backend: Backend) -> str:
