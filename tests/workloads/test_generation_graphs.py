@@ -58,7 +58,9 @@ def really_generated(name, prompts):
     return watcher.steps[:-1], sum(t.numel() * t.element_size() for t in held_by(caches[0]) if t.dim())
 
 
-@pytest.mark.parametrize(("name", "prompts"), [*((name, (10, 10)) for name in CONFIGS), ("llama", (3, 10))])
+@pytest.mark.parametrize(
+    ("name", "prompts"), [*((name, (10, 10)) for name in (*CONFIGS, "deepseek_v32")), ("llama", (3, 10))]
+)
 def test_every_step_and_the_cache_are_those_of_a_real_generate(name, prompts):
     steps, cache_bytes = really_generated(name, prompts)
     graph = generation(name, CPU, seq=prompts)
@@ -177,7 +179,11 @@ def test_the_blocks_that_a_cache_outgrows_are_those_of_the_allocator():
         ("llama", {"runtime": "serving", "tensor_parallel": 3}, "does not divide the count of attention heads"),
         ("llama", {"tensor_parallel": 4}, "does not divide the config's num_key_value_heads, which is 2"),
         ("gpt2", {"tensor_parallel": 2}, "no plan to share GPT2LMHeadModel"),
-        ("lfm2", {"runtime": "serving"}, "model.layers.0.conv: it runs convolution"),
+        (
+            source("llama", model_type="mamba2", architectures=["Mamba2ForCausalLM"], num_heads=8, head_dim=16),
+            {"runtime": "serving"},
+            "no attention over a cache",
+        ),
         (
             source("llama", model_type="doge", architectures=["DogeForCausalLM"]),
             {"runtime": "serving"},

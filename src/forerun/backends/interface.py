@@ -11,6 +11,7 @@ from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.costs import LATENCY
 from forerun.models.core.interface import Cost, Estimate, JobTiming, Predictor, Timing
 from forerun.models.predictors.generation import total_flops
+from forerun.models.priors.kernels.narrow_products import as_timed
 from forerun.results.prediction import Prediction, Workload
 from forerun.workloads.core.graph import Graph
 from forerun.workloads.core.runtimes import ENGINES, Runtime
@@ -128,7 +129,7 @@ class Backend(ABC):
         settings = captured.settings.to_dict()
         if source.has_own_optimizer:
             settings["optimizer"] = "own"
-        assumptions = [*graph.assumptions, *self.run_assumptions(captured), *judging.assumptions]
+        assumptions = [*map(as_timed, graph.assumptions), *self.run_assumptions(captured), *judging.assumptions]
         warnings = [*judging.warnings, *graph.warnings]
         for estimate in estimates.others:
             assumptions += estimate.assumptions

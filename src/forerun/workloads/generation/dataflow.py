@@ -164,8 +164,8 @@ class _Flow:
 
     def _product(self, op: Op, call: Call, origins: frozenset[Part]) -> frozenset[Part]:
         if call.kind == "_grouped_mm":
-            rows, stack = call.inputs[:2]
-            return self._experts(op, rows, stack, rows.shape[0] // self._tokens)
+            routed, stack = call.inputs[:2]
+            return self._experts(op, routed, stack, routed.shape[0] // self._tokens)
         if call.kind not in _PRODUCTS:
             raise cannot_serve(op.module, f"it runs {call.kind}")
         left, right = call.inputs[-2:]

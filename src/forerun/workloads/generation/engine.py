@@ -122,12 +122,15 @@ class EngineKernels:
         tokens *= ranks
         touched = _most_touched(tokens, experts, active, devices)
         routed = -(-tokens * active // devices)
+        # vLLM's passes run over a row for each of a token's experts, whichever device holds it. Those in fp4 do not.
+        is_fp4 = narrowing is not None and narrowing.operands is not None and narrowing.bits < 8
+        sharers = devices if is_fp4 else 1
         widened = 2 * inner if is_gated else inner
         self.elementwise(tokens, experts * devices, 2 * active)
         self._product(routed, (touched, widened), width, narrowing or self._usual)
-        self.elementwise(routed, widened, inner)  # the activation
+        self.elementwise(-(-tokens * active // sharers), widened, inner)  # the activation
         self._product(routed, (touched, width), inner, narrowing or self._usual)
-        self.elementwise(tokens, -(-active * width // devices), width)  # the sum over each token's experts
+        self.elementwise(tokens, -(-active * width // sharers), width)  # the sum over each token's experts
 
     def all_reduce(self, elements: int, devices: int) -> None:
         """Add a sum of so many elements over the devices."""

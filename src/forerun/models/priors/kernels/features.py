@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from forerun.devices.platforms import Platform
 from forerun.models.priors.kernels.aten_helpers import is_atens_depthwise, is_only_channels_last
+from forerun.models.priors.kernels.narrow_products import rate_multiple
 from forerun.models.priors.kernels.schedule import Kernel, Schedule
 from forerun.models.priors.kernels.variants import VARIANT_FEATURES, variant_features
 from forerun.models.priors.operators import REMEMBERED
@@ -216,7 +217,8 @@ def _quantities(
         hidden_bytes = work.bytes * passes
     serial_steps = 2 ** features["serial_steps"]
     traffic = (work.bytes, weight_bytes, hidden_bytes)
-    return [work.flops, *traffic, elements, max(1.0, tiles), work.launches, serial_steps, *large_tiles]
+    flops = work.flops / rate_multiple(kernel.call)
+    return [flops, *traffic, elements, max(1.0, tiles), work.launches, serial_steps, *large_tiles]
 
 
 def _log(value: float) -> float:
