@@ -1,6 +1,6 @@
 """The default predictor on kinds of aiconfigurator's kernels that the importer leaves out, beside those that it takes.
 
-    python benchmarks/unimported_kernels.py AICONFIGURATOR_CORE [ROWS]
+    python benchmarks/unimported_kernels.py PATH/aiconfigurator_core [ROWS]
 
 It draws ROWS (default 40) of each kind from each table, with a fixed seed. Steps of up to 256 tokens are "small".
 """
