@@ -65,6 +65,11 @@ class AdditivePredictor:
     def power_law(self) -> power.PowerLaw | None:
         return power.read_power_law(self.card)
 
+    @cached_property
+    def served_tables(self) -> dict[Any, Any]:
+        """The kernels' times of the servers that it was last asked about, as `serving.kernel_tables` keeps them."""
+        return {}
+
     def with_power_law(self, law: power.PowerLaw) -> "AdditivePredictor":
         return replace(self, card=replace(self.card, fitted={**self.card.fitted, "power": law.to_dict()}))
 

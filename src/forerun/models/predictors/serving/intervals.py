@@ -8,11 +8,10 @@ import numpy as np
 from forerun.data.costs import TPOT
 from forerun.models.core.card import Card, Errors, Regime
 from forerun.models.core.intervals import LOW_SIDE_SHARE, IntervalWidth, Widening
-from forerun.models.predictors.serving.terms import Term
+from forerun.models.predictors.serving.terms import Term, has_experts
 from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving.iteration_times import Floats
 from forerun.models.priors.serving.parts import Part
-from forerun.workloads.core.generation import EXPERT_STAGES
 
 DENSE, EXPERTS = "dense", "experts"
 # No data calibrates these: they are judgements, as factors.
@@ -30,7 +29,7 @@ TAIL_FACTORS = {50: 1.0, 90: 1.1, 99: 1.3}
 
 def kind_of_model(engine: Engine) -> str:
     """Return the mode of a server's regime. The times of experts depend on how tokens are routed, so they vary more."""
-    return EXPERTS if any(stage.kind in EXPERT_STAGES for stage in engine.generation.stages) else DENSE
+    return EXPERTS if has_experts(engine) else DENSE
 
 
 def engine_of(stack: str) -> str:
@@ -61,7 +60,7 @@ def _widenings(card: Card, engine: Engine, terms: Sequence[Term]) -> Iterator[Wi
     elif all(seen.capability != device.capability for seen in card.devices.values()):
         yield Widening(math.log(_OTHER_ARCHITECTURE), f"no server was measured on a chip like {device.name}'s")
     if any("-bit weights" in term.name and term.name not in card.terms for term in terms):
-        yield Widening(math.log(_OTHER_WEIGHTS), "no measured server had weights of this format")
+        yield Widening(math.log(_OTHER_WEIGHTS), "no server like it was measured with weights of this format")
     if generation.pipeline_stages > 1:
         yield Widening(math.log(_PIPELINE), "no measured server had a pipeline")
     together = generation.device_count // generation.pipeline_stages

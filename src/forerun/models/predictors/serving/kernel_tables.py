@@ -16,6 +16,7 @@ from forerun.workloads.core.generation import EXPERT_STAGES, REQUEST_STAGES, Gen
 from forerun.workloads.generation.engine import EngineKernels
 from forerun.workloads.generation.serving import run_step
 
+_MOST_KEPT = 256
 _BATCHED_CHUNKS = 4  # what a further chunk adds is read from so many at once
 _EVEN_TOKENS = 256  # a kernel with so many tokens counts half as decoding and half as prefill
 _TRANSFERS = ("all_reduce", "dispatch", "combine", "hand_over")
@@ -36,6 +37,31 @@ def build_tables(predictor: AdditivePredictor, captured: CapturedStep, extent: E
     """Return the times of the served model's kernels, up to those sizes."""
     generation = captured.graph.generation
     assert generation is not None
+    # Sizes are rounded up, so that questions about one set-up share their tables.
+    extent = Extent(*(2 ** (size - 1).bit_length() for size in extent))
+    kernels = generation.stages, generation.narrowings, generation.kv_bits, generation.weight_bits
+    settings = captured.settings
+    key = (
+        kernels,
+        generation.device_count,
+        captured.graph.step.precision,
+        captured.device,
+        settings.stack,
+        settings.clock_mhz,
+        extent,
+    )
+    known = predictor.served_tables
+    if key not in known:
+        if len(known) >= _MOST_KEPT:
+            known.clear()
+        known[key] = _costed(predictor, captured, generation, extent)
+    tables: KernelTables = known[key]
+    return tables
+
+
+def _costed(
+    predictor: AdditivePredictor, captured: CapturedStep, generation: Generation, extent: Extent
+) -> KernelTables:
     tokens, requests = _grid(1, extent.tokens, 2), _grid(1, extent.requests, 1)
     lengths = [0, *_grid(min(128, extent.length), extent.length, 1)]
     chunks = _grid(min(32, extent.tokens), extent.tokens, 1)

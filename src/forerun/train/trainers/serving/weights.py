@@ -72,7 +72,8 @@ class Problem:
 
     def _matrix(self, terms: Sequence[Term]) -> Floats:
         selection = np.array([[term.name == name for name in self._names] for term in terms], float)
-        return term_matrix(terms) @ selection
+        matrix: Floats = term_matrix(terms) @ selection.reshape(len(terms), len(self._names))
+        return matrix
 
     def solved(self, emphasis: Floats) -> dict[str, float]:
         """Return the weights with about the least absolute log error, under a pull to 0. Each row has its emphasis."""
