@@ -69,8 +69,8 @@ class JobOptions:
 class ServingOptions:
     """The options of the `serving` family."""
 
-    rounds: Annotated[int, Range(1, 20)] = 2  # of running every row's queue, and then fitting
-    pull: Annotated[float, Range(1e-6, 1e6)] = 0.3  # of each weight to 0, over the square of its spread
+    rounds: Annotated[int, Range(1, 20)] = 1  # of running every row's queue, and then fitting
+    pull: Annotated[float, Range(1e-6, 1e6)] = 0.2  # of each weight to 0, over the square of its spread
     noise: Annotated[float, Range(1e-3, 1)] = 0.05  # in natural logs; a larger error counts less than its square
     first_token_weight: Annotated[float, Range(0, 10)] = 0.25  # of a row's TTFT, against its time per token
 

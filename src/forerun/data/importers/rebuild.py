@@ -17,7 +17,7 @@ from forerun.data.tables import Row, Table
 from forerun.errors import ForerunError
 from forerun.workloads.core.dispatch import DispatchConfig
 from forerun.workloads.core.settings import Settings
-from forerun.workloads.frontends import front_end_for, model_version, resolve_source
+from forerun.workloads.frontends import Source, front_end_for, model_version, resolve_source
 from forerun.workloads.frontends.huggingface import HuggingFaceSource
 
 _ROWS_PER_PART = 1000
@@ -125,10 +125,11 @@ def has_failed(row: Measurement) -> bool:
     return row.rebuild in (Rebuild.UNKNOWN_MODEL, Rebuild.CAPTURE_FAILED)
 
 
-def row_dispatch_config(row: Measurement, dataset: Dataset) -> DispatchConfig:
+def row_dispatch_config(row: Measurement, dataset: Dataset, source: Source) -> DispatchConfig:
     """Return the device and software that the row's graph is captured for."""
     device = dataset.device_of(row)
-    return DispatchConfig.for_device(device.kind, device.capability, str(row.settings.stack))
+    config = DispatchConfig.for_device(device.kind, device.capability, str(row.settings.stack))
+    return config.for_narrow_weights(device.capability, device.peak_tflops) if source.is_quantised else config
 
 
 def _mend_graphs(
@@ -179,8 +180,8 @@ def _rebuild(folder: Path, lines: list[Line]) -> list[Measurement]:
         family = model
 
     questions = [
-        (line.row.settings.for_capture(), row_dispatch_config(line.row, dataset)) if line.row.has_outcome else None
-        for line in lines
+        (row.settings.for_capture(), row_dispatch_config(row, dataset, source)) if row.has_outcome else None
+        for row, *_ in lines
     ]
     graphs = RowGraphs(source, filter(None, questions))
 

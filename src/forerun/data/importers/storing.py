@@ -89,7 +89,7 @@ class _Versions:
     def _judged(self, row: Measurement) -> str:
         source = self._resolve_source(row.model)
         if row.graph_hash and self._dataset.has_graph(row.graph_hash):
-            today = source.capture(row.settings.for_capture(), row_dispatch_config(row, self._dataset))
+            today = source.capture(row.settings.for_capture(), row_dispatch_config(row, self._dataset, source))
             if today.step.parameters != self._dataset.graph(row.graph_hash).step.parameters:
                 return ""
         return model_version(source)

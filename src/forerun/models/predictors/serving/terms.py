@@ -62,7 +62,7 @@ def _kernel_terms(engine: Engine) -> Iterator[Term]:
     yield from _each(_EXPERTS, _SLIGHT, f" under {engine.name}")
     if narrow := _narrow_format(engine, EXPERT_STAGES):
         yield from _each(_EXPERTS, _MODEST, f" of {narrow}")
-        yield Term(f"experts of {narrow} on {engine.device.name}", _EXPERTS, _LARGE)
+        yield from _each(_EXPERTS, _LARGE, f" of {narrow} on {engine.device.name}")
 
 
 def _narrow_format(engine: Engine, kinds: tuple[str, ...]) -> str:

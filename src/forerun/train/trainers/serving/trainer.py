@@ -1,7 +1,7 @@
 """From measured servers to a `serving` predictor."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -18,6 +18,7 @@ from forerun.models.predictors.serving.intervals import engine_of, kind_of_model
 from forerun.models.predictors.serving.predictor import ServingPredictor
 from forerun.models.predictors.serving.server import Server
 from forerun.models.predictors.serving.terms import Term, list_terms
+from forerun.models.priors.serving.iteration_times import Floats
 from forerun.models.storage import load_predictor
 from forerun.train.data.left_out_errors import summarise_errors
 from forerun.train.data.rows import Rows, each_row, map_captured
@@ -50,18 +51,23 @@ def train_servers(recipe: Recipe, rows: Rows, split: Split, progress: Progress) 
             "This family learns from servers of two models or more, with ttft_ms and tpot_ms. To adapt the shipped "
             "predictor to fewer, use `forerun calibrate`."
         )
-    kernels = cast(AdditivePredictor, load_predictor())
-    served = [
-        Served(row, server, list(list_terms(server.engine, True)))
-        for row, server in map_captured(_server, rows, progress)
-    ]
-    terms = [term for each in served for term in each.terms]
-    weights: dict[str, float] = {}
-    for _ in range(recipe.options.rounds):
-        observed = observe_all(served, weights, progress)
-        problem = Problem([each for _, each in observed], terms, {}, recipe.options)
-        weights = problem.solved(emphasis := _emphasis(observed))
+    served = load_served(rows, progress)
+    observed = observe_all(served, {}, progress)
+    for _ in range(recipe.options.rounds - 1):
+        observed = observe_all(served, _problem(recipe, observed).solved(_emphasis(observed)), progress)
+    return fit_predictor(recipe, observed, split.test)
 
+
+def load_served(rows: Rows, progress: Progress) -> list[Served]:
+    """Return each row with its server."""
+    return list(map_captured(_served, rows, progress))
+
+
+def fit_predictor(recipe: Recipe, observed: Observed, test_groups: Collection[str]) -> ServingPredictor:
+    """Return the predictor that fits some observations."""
+    problem, emphasis = _problem(recipe, observed), _emphasis(observed)
+    weights = problem.solved(emphasis)
+    served = list({each.row.sample_id: each for each, _ in observed}.values())
     groups = np.array([each.row.group for each, _ in observed])
     left_out = {group: problem.solved(emphasis * (groups != group)) for group in set(groups)}
     ratios = [seen.measured_ms / seen.predicted_ms(left_out[each.row.group]) for each, seen in observed]
@@ -74,9 +80,9 @@ def train_servers(recipe: Recipe, rows: Rows, split: Split, progress: Progress) 
         devices=dict(sorted({each.row.device: each.server.captured.device for each in served}.items())),
         regimes=errors[TPOT].regimes,
         unseen_device={},
-        provenance=provenance(recipe, each_row(rows), split.test),
+        provenance=provenance(recipe, (each.row for each in served), test_groups),
     )
-    return ServingPredictor(replace(card, other_costs={TTFT: errors[TTFT]}), weights, kernels)
+    return ServingPredictor(replace(card, other_costs={TTFT: errors[TTFT]}), weights, _kernel_predictor())
 
 
 def observe_all(served: Sequence[Served], weights: Mapping[str, float], progress: Progress) -> Observed:
@@ -89,11 +95,21 @@ def observe_all(served: Sequence[Served], weights: Mapping[str, float], progress
     return observed
 
 
-def _server(row: Measurement, captured: CapturedStep) -> tuple[Measurement, Server]:
-    return row, Server.from_question(captured, cast(AdditivePredictor, load_predictor()))
+def _kernel_predictor() -> AdditivePredictor:
+    return cast(AdditivePredictor, load_predictor())
 
 
-def _emphasis(observed: Observed) -> "np.ndarray":
+def _served(row: Measurement, captured: CapturedStep) -> Served:
+    server = Server.from_question(captured, _kernel_predictor())
+    return Served(row, server, list(list_terms(server.engine, corrects_kernels=True)))
+
+
+def _problem(recipe: Recipe, observed: Observed) -> Problem:
+    terms = [term for each, _ in observed for term in each.terms]
+    return Problem([seen for _, seen in observed], terms, {}, recipe.options)
+
+
+def _emphasis(observed: Observed) -> Floats:
     """The rows of one model under one release on one device share their flags, so many say little more than a few."""
     sweeps = [(each.row.group, each.row.device, each.row.settings.stack) for each, _ in observed]
     sizes = Counter(sweeps)
