@@ -56,6 +56,12 @@ def test_the_page_on_training_jobs_predicts(run_block):
     assert "--loss fused" in fit
 
 
+def test_the_page_on_serving_predicts(run_block):
+    rate, clients, fit = run_block("Serving under load", ROOT / "docs/serving.md")
+    assert "serving 20 requests a second" in rate and "a million tokens" in rate and "serving 32 clients" in clients
+    assert "The highest rate that keeps the budgets on l4 is" in fit
+
+
 @pytest.mark.pools
 def test_the_readme_trains(run_block):
     trained, predicted = run_block("Train a predictor on your spreadsheet")
