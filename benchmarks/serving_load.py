@@ -140,7 +140,8 @@ def score_speed(peer=None):
             "cli",
             "estimate",
             "--model-path=meta-llama/Meta-Llama-3.1-8B",
-            "--system=h100_sxm", "--backend=vllm",
+            "--system=h100_sxm",
+            "--backend=vllm",
             "--isl=1500",
         ]
         loads = {

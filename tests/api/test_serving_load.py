@@ -200,7 +200,7 @@ def test_fit_finds_the_most_clients_or_says_that_none_will_do(model, served):
 
 
 def test_a_comparison_does_not_rank_an_overloaded_card(model):
-    found = forerun.compare(model, devices=["l4", "h100"], mode="generate", max_requests=64, rate=15, **LENGTHS)
+    found = forerun.compare(model, device=["l4", "h100"], mode="generate", max_requests=64, rate=15, **LENGTHS)
     assert [(row.device, row.rank) for row in found.rows] == [("h100-sxm", 1), ("l4", None)]
     assert "overloaded" in str(found)
     best = found.rows[0]
@@ -216,7 +216,7 @@ def test_calibration_learns_a_slower_server_and_narrows_its_interval(model, serv
         for clients in (1, 2, 4, 8, 32, 48):
             answer = served(concurrency=clients)
             rows.writerow([model, clients, 1.4 * value(answer, "ttft_ms"), 1.4 * value(answer, "tpot_ms")])
-    settings = {"mode": "generate", "max_requests": 64, **LENGTHS}
+    settings = {"mode": "generate", "stack": "vllm", "max_requests": 64, **LENGTHS}
     for _ in range(2):  # a second try replaces the first
         result = Calibrator("h100", None, None, settings, silent).from_table(table, out)
     assert max(abs(row.after_ms / row.measured_ms - 1) for row in result.rows) < 0.05

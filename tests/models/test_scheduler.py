@@ -96,12 +96,13 @@ def test_a_shared_prefix_is_neither_read_nor_held_again():
     assert run.stretches["cache_bytes"].max() == 21
 
 
-def test_a_full_pool_preempts_the_newest_request_which_reads_its_tokens_again():
+def test_a_full_pool_preempts_the_newest_request_which_reads_again_the_tokens_that_it_lost():
     run = simulate(requests((0.0, 10, 30), (0.0, 10, 30)), policy(pool_bytes=60), NO_ATTENTION)
     assert run.preemptions == 1
     assert run.first_token_s == in_ms([12, 12])
     alone_from_ms = 12 + 19 * 10.2  # both are 30 tokens long by then
-    assert run.finish_s == in_ms([alone_from_ms + 10 * 10.1, alone_from_ms + 10 * 10.1 + 13 + 9 * 10.1])
+    # The first takes ten of the second's tokens. The second reads those, and its newest one.
+    assert run.finish_s == in_ms([alone_from_ms + 10 * 10.1, alone_from_ms + 10 * 10.1 + 11.1 + 9 * 10.1])
 
 
 def test_an_engine_that_reserves_lets_the_second_wait_and_never_preempts():

@@ -93,6 +93,7 @@ class LoadPrediction(Prediction):
         cache_use = costs[CACHE_USE]
         facts = [
             ["Load", self._busyness()],
+            *(cost_fact(name, costs[name]) for name in WAITS if name in costs),
             cost_fact(CAPACITY, costs[CAPACITY], " requests/s"),
             ["Throughput", f"{requests} requests/s, {tokens} new tokens/s"],
             cost_fact(IN_FLIGHT, costs[IN_FLIGHT], " requests"),
@@ -118,24 +119,27 @@ class LoadPrediction(Prediction):
 
     def _pool_facts(self) -> list[list[str]]:
         fit = ["Fit", self.verdict or "not known"]
+        memory = [cost_fact(name, cost) for name, cost in self.costs.items() if name == "memory_bytes"]
         if (engine := self.engine) is None:
-            return [fit]
+            return [*memory, fit]
         each = " on each GPU" if self.device_count > 1 else ""
         pool = f"{in_binary_units(engine.pool_bytes)}{each} at a memory share of {engine.memory_share:g}"
-        return [["KV pool", f"{pool}: {engine.pool_tokens:,} tokens"], fit]
+        return [*memory, ["KV pool", f"{pool}: {engine.pool_tokens:,} tokens"], fit]
 
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
-        waits = [["", "mean", *(f"p{percent}" for percent in PERCENTILES)]]
+        waits = [["", *(f"p{percent}" for percent in PERCENTILES)]]
         for name in (name for name in WAITS if name in self.costs):
-            costs = [self.costs[each] for each in (name, *(percentile_name(name, p) for p in PERCENTILES))]
+            costs = [self.costs[percentile_name(name, percent)] for percent in PERCENTILES]
             waits.append([COST_SPECS[name].label, *map(_with_ends, costs)])
         split = [
             [_WORK_NAMES.get(kind, kind), f"{share:.1%}"]
             for kind, share in self.split.items()
             if share > _LEAST_SHARE_SHOWN
         ]
-        heading = f"What a request waits, in ms, with 90% intervals ({self.costs['latency_ms'].basis})"
-        return [(heading, waits), ("Where a GPU's time goes", split)]
+        return [
+            ("Percentiles over requests, in ms, with their 90% intervals", waits),
+            ("Where a GPU's time goes", split),
+        ]
 
     def _numeric_columns(self, count: int) -> range:
         return range(1, count)

@@ -9,11 +9,11 @@ from forerun.data.costs import TPOT, TTFT, WAITS
 from forerun.models.core.costs import LATENCY
 from forerun.models.predictors.serving.server import Server
 from forerun.models.priors.serving.iteration_times import Floats, IterationTimes
+from forerun.models.priors.serving.load import steady_requests
 from forerun.models.priors.serving.parts import Part
 from forerun.models.priors.serving.scheduler import Run
 from forerun.workloads.core.settings import Settings
 
-_STEADY = (0.25, 0.85)  # of a rate's requests: those before find an empty server, and those after an emptying one
 _KINDS_OF_WORK = {
     "products": (Part.DECODE_PRODUCT, Part.PREFILL_PRODUCT, Part.DECODE_EXPERTS, Part.PREFILL_EXPERTS),
     "attention": (Part.DECODE_ATTENTION, Part.PREFILL_ATTENTION),
@@ -37,8 +37,8 @@ class Window(NamedTuple):
         count = len(run.arrival_s)
         if not is_steady:
             return cls(run, slice(count), float(run.arrival_s[0]), float(run.finish_s.max()))
-        first, last = (round(share * count) for share in _STEADY)
-        return cls(run, slice(first, last), float(run.arrival_s[first]), float(run.arrival_s[last]))
+        steady = steady_requests(count)
+        return cls(run, steady, float(run.arrival_s[steady.start]), float(run.arrival_s[steady.stop]))
 
     @property
     def span_s(self) -> float:

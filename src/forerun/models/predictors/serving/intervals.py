@@ -14,7 +14,9 @@ from forerun.models.priors.serving.iteration_times import Floats
 from forerun.models.priors.serving.parts import Part
 
 DENSE, EXPERTS = "dense", "experts"
+CALIBRATED = "calibrated"  # in place of a regime's precision, if its errors are of a user's own results
 # No data calibrates these: they are judgements, as factors.
+_OTHER_SET_UP = 1.15  # the least either way: an engine's rows are of only a few set-ups, whose own errors agree
 _OTHER_ARCHITECTURE = 1.2
 _OTHER_MAKER = 1.6
 _OTHER_WEIGHTS = 1.3
@@ -39,17 +41,24 @@ def engine_of(stack: str) -> str:
 
 def nearest_errors(card: Card, cost: str, engine: Engine) -> Errors:
     """Return the errors of a cost on the measured servers that are most like this one."""
+    return _nearest_regime(card, cost, engine).errors
+
+
+def _nearest_regime(card: Card, cost: str, engine: Engine) -> Regime:
     wanted = (kind_of_model(engine), engine_of(str(engine.settings.stack)), engine.device.name)
 
     def unlikeness(regime: Regime) -> list[bool]:
         return [own != other for own, other in zip(wanted, (regime.mode, regime.stack, regime.device), strict=True)]
 
-    return min(card.about(cost).regimes, key=unlikeness).errors
+    return min(card.about(cost).regimes, key=unlikeness)
 
 
 def iteration_width(card: Card, engine: Engine, terms: Sequence[Term]) -> IntervalWidth:
     """Return the width of the interval of an iteration's time."""
-    width = IntervalWidth.from_errors(nearest_errors(card, TPOT, engine))
+    nearest = _nearest_regime(card, TPOT, engine)
+    width = IntervalWidth.from_errors(nearest.errors)
+    if nearest.precision != CALIBRATED:
+        width = IntervalWidth(*(max(end, math.log(_OTHER_SET_UP)) for end in (width.below, width.above)))
     return width.widened(*_widenings(card, engine, terms), low_side_share=LOW_SIDE_SHARE)
 
 

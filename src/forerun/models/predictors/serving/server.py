@@ -98,9 +98,10 @@ class Server:
         in a wave of equally long requests the count began.
         """
         full = self.most_in_flight
-        first, last = full, 2 * full + (_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
+        first = 2 * full  # those before it still feel the burst of prompts at the start
+        last = first + full + (_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
         count = last + 3 * full // 2
-        run = simulate(load.from_clients(self.mix, count, count), self.policy, times)
+        run = simulate(load.saturating(self.mix, full, count), self.policy, times)
         order = np.argsort(run.admitted_s, kind="stable")
         start_s, end_s = run.admitted_s[order[first]], run.admitted_s.max()
         if end_s == start_s:  # one iteration took them all

@@ -29,9 +29,25 @@ def at_rate(mix: Mix, count: int, rate_per_s: float, is_poisson: bool, queues: i
     if is_poisson:
         generator = random.Random(_SEED)
         gaps = [generator.gammavariate(queues, 1.0) for _ in range(count)]
-    # The sample has exactly the rate that was asked for: near saturation, 2% more would double the wait.
-    scale_s = count * queues / rate_per_s / math.fsum(gaps)
+    # Those that count have exactly the rate that was asked for: near saturation, 2% more would double the wait.
+    counted = gaps[steady_requests(count)]
+    scale_s = len(counted) * queues / rate_per_s / math.fsum(counted)
     return Requests([scale_s * each for each in accumulate(gaps[:-1], initial=0.0)], *_drawn(mix, count))
+
+
+def steady_requests(count: int) -> slice:
+    """Return those of a rate's requests that count. Earlier ones find an empty server, and later an emptying one."""
+    return slice(round(0.25 * count), round(0.85 * count))
+
+
+def saturating(mix: Mix, running: int, count: int) -> Requests:
+    """Return requests that all wait from the start. The first are part of the way through, as in a busy server."""
+    prompt_tokens, new_tokens = _drawn(mix, count)
+    for place in range(running):
+        done = new_tokens[place] * (running - 1 - place) // running
+        prompt_tokens[place] += done
+        new_tokens[place] -= done
+    return Requests([0.0] * count, prompt_tokens, new_tokens)
 
 
 def from_clients(mix: Mix, clients: int, count: int) -> Requests:

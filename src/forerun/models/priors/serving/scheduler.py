@@ -70,7 +70,7 @@ class _Scheduler:
         self._times = times
         count = len(requests.prompt_tokens)
         self._longest = [sum(each) for each in zip(requests.prompt_tokens, requests.new_tokens, strict=True)]
-        self._to_read = list(requests.prompt_tokens)  # a preempted request reads its own answer again too
+        self._to_read = list(requests.prompt_tokens)  # a preempted request needs its own answer so far too
         self._arrival_s = list(requests.arrival_s)
         self._admitted_s = [math.nan] * count
         self._first_token_s = [math.nan] * count
@@ -83,9 +83,13 @@ class _Scheduler:
         self._decoding: dict[int, int] = {}  # the decode step that ends each; the newest is last
         self._ends: list[tuple[int, int]] = []  # the same as a heap, which keeps preempted requests' old entries
 
+        # A preempted request's blocks stay in the prefix cache, until the others' new tokens take them one by one.
+        self._gone_at: dict[int, int] = {}  # the count of decoded tokens at which none of its own are left
+
         self._now_s = 0.0
         self._chosen_at_s = 0.0  # a request that the engine sees later misses the next iteration
         self._step = 0  # counts decode steps
+        self._decoded = 0  # and their tokens
         self._context = 0  # the sum of the decoding requests' lengths
         self._cache_bytes = 0.0
         self._preemptions = 0
@@ -126,12 +130,14 @@ class _Scheduler:
         policy, before = self._policy, self._preemptions
         while self._cache_bytes + policy.token_bytes * len(self._decoding) > policy.pool_bytes:
             if self._prefilling:
-                request, _ = self._prefilling.popitem()
+                request, read = self._prefilling.popitem()
                 length = self._to_read[request] + 1
             else:
                 request, end = self._decoding.popitem()
                 length = self._to_read[request] = self._longest[request] - (end - self._step)
                 self._context -= length
+                read = length - 1
+            self._gone_at[request] = self._decoded + read
             self._cache_bytes -= self._held_bytes(request, length)
             self._waiting.appendleft(request)
             self._preemptions += 1
@@ -149,13 +155,13 @@ class _Scheduler:
                 budget -= tokens
         while admits and waiting and budget > 0 and decodes + len(prefilling) < policy.max_requests:
             request = waiting[0]
-            shared = self._shared_tokens(request)
-            unread = self._to_read[request] - shared
+            found = max(self._shared_tokens(request), self._gone_at.get(request, 0) - self._decoded)
+            unread = self._to_read[request] - found
             needed_bytes = self._held_bytes(request, self._to_read[request] + 1)
             if self._cache_bytes + needed_bytes + policy.token_bytes * decodes > policy.pool_bytes:
                 break
             self._cache_bytes += needed_bytes
-            prefilling[waiting.popleft()] = shared
+            prefilling[waiting.popleft()] = found
             chunks[request] = tokens = min(unread, budget, policy.chunk_tokens)
             budget -= tokens
             if math.isnan(self._admitted_s[request]):
@@ -215,6 +221,7 @@ class _Scheduler:
         """Give every decoding request so many tokens."""
         ends, decoding = self._ends, self._decoding
         self._step += steps
+        self._decoded += steps * len(decoding)
         self._context += steps * len(decoding)
         while ends and ends[0][0] <= self._step:
             end, request = heappop(ends)

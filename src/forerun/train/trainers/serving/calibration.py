@@ -12,6 +12,7 @@ from forerun.data.measurement import Measurement
 from forerun.errors import ForerunError
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.card import Regime, Validation
+from forerun.models.predictors.serving.intervals import CALIBRATED
 from forerun.models.predictors.serving.predictor import ServingPredictor
 from forerun.models.predictors.serving.server import Server
 from forerun.models.predictors.serving.terms import own_terms
@@ -91,5 +92,5 @@ def _regimes(
         if len(ratios) >= _LEAST_ROWS_TO_JUDGE:
             errors = summarise_errors(ratios)
             errors = replace(errors, low=min(errors.low, 1 / _LEAST_WIDTH), high=max(errors.high, _LEAST_WIDTH))
-            regimes[key] = Regime(*key, "serving", "calibrated", errors, len(ratios))
+            regimes[key] = Regime(*key, "serving", CALIBRATED, errors, len(ratios))
     return tuple(regimes[key] for key in sorted(regimes))
