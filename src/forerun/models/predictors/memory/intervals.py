@@ -11,7 +11,7 @@ _OTHER_PLATFORM = 0.04
 _OTHER_MODE_OR_PRECISION = 0.06
 _UNFAMILIAR_STEP = 0.08
 _NO_LIFETIMES = 0.25
-_JOB, _GATHERED_WEIGHTS = 0.05, 0.15
+_JOB, _GATHERED_WEIGHTS = 0.08, 0.15
 _ENGINE = 0.03
 _FUSED = 0.15
 _GUESSED_WORK = 0.4
@@ -42,7 +42,7 @@ def interval_widenings(card: Card, captured: CapturedStep, trust: float) -> list
         widenings.append(Widening(_UNFAMILIAR_STEP * (1 - trust), "no data for a step like this one"))
     if settings.runs_under.fuses_kernels:
         widenings.append(Widening(_FUSED, "what fused kernels keep is worked out from their design"))
-    if not settings.layout.is_one_pass:
+    if not settings.layout.is_one_pass or (step.mode == "train" and (step.checkpoint_bits or settings.weight_bits)):
         size = _GATHERED_WEIGHTS if settings.layout.gathers_weights else _JOB
         widenings.append(Widening(size, "a job's buffers are worked out from its libraries' design"))
     if step.is_guessed:

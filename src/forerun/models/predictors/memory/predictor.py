@@ -277,7 +277,8 @@ def _with_context(reserved: Span, context: Context, limit_bytes: float) -> Span:
 def _allocated_span(captured: CapturedStep, footprint: Footprint, reserved: Span, widening_share: float) -> Span:
     """cuDNN may need none of the workspace that was assumed, or as much more as the reserved memory allows for."""
     value = min(footprint.allocated_bytes, reserved.value)
-    margin_share = max(_ALLOCATED_MARGIN_SHARE, widening_share / 2)
+    is_job = bool(captured.settings.beyond_plain_step())  # whose tensors are worked out, where a step's are traced
+    margin_share = max(_ALLOCATED_MARGIN_SHARE, widening_share if is_job else widening_share / 2)
     more_bytes = max(0, reserved.high - footprint.reserved_bytes) if captured.uses_cudnn else 0
     above = total_size(Widening(margin_share * value), Widening(more_bytes))
     low = min(value, captured.trace.least_bytes) * (1 - margin_share)
