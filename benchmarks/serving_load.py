@@ -4,9 +4,9 @@
     python benchmarks/serving_load.py rates
     python benchmarks/serving_load.py speed [AICONFIGURATOR]
 
-`aiconfigurator` needs `forerun data import aiconfigurator-serving`, and leaves each model out in turn. SCORED.csv has the
-`id` of rows to report apart. `rates` needs `blis` and `llmservingsim`, to which nothing is fitted. AICONFIGURATOR is the
-command of aiconfigurator 0.12.0, which needs an environment of its own.
+`aiconfigurator` needs `forerun data import aiconfigurator-serving`, and leaves each model out in turn. SCORED.csv has
+the `id` of rows to report apart. `rates` needs `blis` and `llmservingsim`, to which nothing is fitted. AICONFIGURATOR
+is the command of aiconfigurator 0.12.0, which needs an environment of its own.
 """
 
 import csv
@@ -130,9 +130,8 @@ def score_speed(peer=None):
         for count in (10_000, 100_000):
             start_s = time.perf_counter()
             simulate(load.at_rate(server.mix, count, rate, is_poisson=True), server.policy, times)
-            print(
-                f"  {count:,} requests: {(time.perf_counter() - start_s) / torch_s:.2f} of `import torch` ({torch_s:.2f} s)"
-            )
+            share = (time.perf_counter() - start_s) / torch_s
+            print(f"  {count:,} requests: {share:.2f} of `import torch`, which takes {torch_s:.2f} s")
 
         own = [sys.executable, "-m", "forerun", "predict", model, "--device=h100", "--mode=generate", "--seq=1500"]
         theirs = [

@@ -51,8 +51,9 @@ def typical_iterations(kernels: AdditivePredictor, captured: CapturedStep, windo
             batch[chunk, chunk] = prompts
         engine_kernels = EngineKernels(captured.graph.step.precision)
         run_step(engine_kernels, generation, batch)
-        counts = {"batch": sum(batch.values()), "tokens": sum(new * count for (new, _), count in batch.items())}
-        step = with_graph(captured, engine_kernels.graph(replace(captured.graph.step, mode="infer", **counts)))
+        in_all = sum(new * count for (new, _), count in batch.items())
+        sizes = replace(captured.graph.step, mode="infer", batch=sum(batch.values()), tokens=in_all)
+        step = with_graph(captured, engine_kernels.graph(sizes))
         found.append(Typical(float(weights.sum() / total_s), step, kernels.estimate(step)))
     return found
 

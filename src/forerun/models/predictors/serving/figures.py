@@ -59,7 +59,8 @@ class Window(NamedTuple):
 
     def overlaps_s(self, start_s: Floats, end_s: Floats) -> Floats:
         """Return how much of each of some spans lies within the window."""
-        return end_s.clip(self.start_s, self.end_s) - start_s.clip(self.start_s, self.end_s)
+        found: Floats = end_s.clip(self.start_s, self.end_s) - start_s.clip(self.start_s, self.end_s)
+        return found
 
     def stretch_shares(self) -> Floats:
         """Return the share of each stretch that lies within the window."""

@@ -58,7 +58,8 @@ def iteration_width(card: Card, engine: Engine, terms: Sequence[Term]) -> Interv
     nearest = _nearest_regime(card, TPOT, engine)
     width = IntervalWidth.from_errors(nearest.errors)
     if nearest.precision != CALIBRATED:
-        width = IntervalWidth(*(max(end, math.log(_OTHER_SET_UP)) for end in (width.below, width.above)))
+        least = math.log(_OTHER_SET_UP)
+        width = IntervalWidth(max(least, width.below), max(least, width.above))
     return width.widened(*_widenings(card, engine, terms), low_side_share=LOW_SIDE_SHARE)
 
 
