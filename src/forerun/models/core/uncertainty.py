@@ -103,9 +103,11 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
     if all(platform.has_cuda_libraries != device.platform.has_cuda_libraries for platform in platforms):
         widenings.append(Widening(_NO_DATA_FOR_KIND, f"no device was measured under {device.platform.name}"))
     own_rows = nearest.own_rows
+    is_unchecked = False  # by rows left out of this way of running, on any device
     if is_measured_here and own_rows is not None and own_rows < _ROWS_TO_JUDGE_BY:
         all_rows = sum(regime.own_rows or 0 for regime in alike if regime.precision == nearest.precision)
         size = size_of(Gap.RUN_ON_DEVICE if all_rows - own_rows >= _ROWS_TO_JUDGE_BY else Gap.RUN)
+        is_unchecked = all_rows < _ROWS_TO_JUDGE_BY and card.prior_revision > 3
         reason = f"only {own_rows} of the rows left out in training are {what} on {device.name}"
         widenings.append(Widening(size * (1 - own_rows / _ROWS_TO_JUDGE_BY), reason))
     if not alike:
@@ -124,6 +126,8 @@ def assess_coverage(card: Card, prior_inputs: PriorInputs) -> DataCoverage:
     if has_stack and total_size(*widenings) < _NOTABLE_GAPS:
         widenings = [Widening(each.size) for each in widenings]
     errors = nearest.errors
+    if is_unchecked and left_out and _width(left_out) > _width(errors):
+        errors = left_out  # its own are borrowed from unlike runs, so it is no surer than a device never seen
     is_judged = left_out is not None and (exact_key in card.unseen_device or _width(left_out) > _width(errors))
     return DataCoverage(left_out if is_judged and not card.has_run(device, runtime) else errors, tuple(widenings))
 

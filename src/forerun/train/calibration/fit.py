@@ -82,6 +82,8 @@ def calibrate(base: AdditivePredictor, rows: Sequence[Timed]) -> tuple[AdditiveP
     posterior = fit_posterior(steps, measured_s)
     widening = max(1.0, float(np.quantile(np.abs(np.log(after_s / measured_s)) / reaches, _LEAST_SHARE_COVERED)))
     of_new_family = _NEW_FAMILY[device.kind] if device.has_data_sheet else 0.0
+    if device.has_data_sheet and device.platform.queues_kernels:  # the worse its rows fit, the more families differ
+        of_new_family = max(of_new_family, NOISE_IN_INTERVAL * posterior.noise)
     log_reach = math.hypot(widening * NOISE_IN_INTERVAL * posterior.noise, of_new_family)
     reach = math.exp(min(log_reach, math.log(_WIDEST_FACTOR)))
     mape_percent = round(100 * float(np.abs(after_s / measured_s - 1).mean()), 2)

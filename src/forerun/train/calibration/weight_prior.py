@@ -14,7 +14,7 @@ _Floats = NDArray[np.float64]
 # With a data sheet. The noise is about the shipped predictor's error on devices that it knows.
 _TRAIT, _NOISE = {"gpu": 0.035, "cpu": 0.15}, {"gpu": 0.06, "cpu": 0.14}
 _CLOCKS = ((0.7, 0.7), (0.4, 0.1))  # the host's and the device's: far off, or about as near as on a GPU left out
-DOUBTS = np.array([0.7, 0.3] + [0.12] * (len(TRAITS) - 2))  # for the interval, in place of those
+DOUBTS = np.array([0.7, 0.3] + [0.3] * (len(TRAITS) - 2))  # for the interval, in place of those
 # With none. These were chosen on HELP's training and validation devices.
 _BLEND_CLOCK, _BLEND_TRAIT, _BLEND_NOISE = 0.4, 0.4, 0.04
 _PART, _GROUP, _NEEDLESS = 2.5, 1.0, 1.5
