@@ -125,6 +125,8 @@ def test_narrow_activations_speed_a_long_prefill_up(folder):
         model = folder(declared, BILLION | {"num_hidden_layers": 2})
         return forerun.predict(model, device="h100", batch=32, new_tokens=1, **SERVING).costs["prefill_ms"].value
 
+    # At this width aiconfigurator's fp8 products (H100, vLLM) take from 0.67 of their bf16 time (2,048 inputs
+    # to 8,192 outputs) to 1.14 (7,168 to 2,048). Attention and the norms gain nothing.
     assert prefill_ms(W8A8) < 0.9 * prefill_ms(compressed(group(INT8)))
 
 
