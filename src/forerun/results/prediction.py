@@ -106,7 +106,7 @@ class Prediction:
             "layers": [asdict(layer) for layer in self.layers[:_LAYERS_IN_JSON]],
             "fits": self.fits,
             "verdict": self.verdict,
-            "memory": self.memory and asdict(self.memory),
+            "memory": self.memory and asdict(self.memory) | {"stage_bytes": list(self.memory.stage_bytes)},
             "assumptions": list(self.assumptions),
             "warnings": list(self.warnings),
             "predictor": self.predictor,
