@@ -69,6 +69,18 @@ def test_a_training_job_shows_its_totals_and_its_split(page, server, forerun_cli
     expect(exposed).to_contain_text(f"{significant(answer['job']['split_ms']['communication'])} ms")
 
 
+def test_a_server_under_load_shows_its_waits_or_that_it_is_overloaded(page, server, forerun_cli):
+    question = {"model": "chain:gpt(depth=4,width=2048,heads=16,inner=8192)", "device": "l4", "mode": "generate"}
+    page.goto(link(server, **question, precision="bf16", rate=2))
+    expect(page.locator("#answer h2")).to_contain_text("serving 2 requests a second")
+    costs = forerun_cli(*shlex.split(page.inner_text("pre:not(#engine-command)"))[1:], "--json").json["costs"]
+    for name in ("ttft_p99_ms", "tpot_ms", "max_rate_per_s", "requests_in_flight"):
+        expect(figure(page, name)).to_contain_text(significant(costs[name]["value"]))
+    expect(figure(page, "tokens_per_s")).to_contain_text("256 tokens/s")
+    page.goto(link(server, **question, precision="bf16", rate=100_000))
+    expect(page.locator(".verdict")).to_contain_text("Overloaded. It holds about")
+
+
 def test_it_works_by_keyboard_alone(page, server):
     def tab_to(selector):
         for _ in range(30):

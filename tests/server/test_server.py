@@ -326,3 +326,17 @@ def test_schemathesis_finds_no_server_error(server):
             case.call_and_validate(server.url, session=server.session, checks=checks, timeout=200)
 
         holds()
+
+
+def test_a_servers_budgets_and_trace_go_over_http(server):
+    question = {"model": "chain:gpt(depth=2,width=1024,heads=8,inner=4096)", "device": "l4", "mode": "generate"}
+    question |= {"precision": "bf16", "max_requests": 8}
+    found = server.post("/v1/fit", json=question | {"require": ["ttft_p99_ms<30"]}).json()
+    assert found["setting"] == "rate"
+    assert found["prediction"]["costs"]["ttft_p99_ms"]["value"] < 30
+    assert found["prediction"]["settings"]["rate"] == found["largest"]
+    assert "budgets as text" in refusal(server.post("/v1/fit", json=question | {"require": [5]}))
+
+    trace = [{"arrival_s": second, "seq": 100, "new_tokens": 10} for second in range(5)]
+    answer = server.post("/v1/predict", json=question | {"trace": trace}).json()
+    assert answer["throughput"]["requests_per_s"] == pytest.approx(5 / 4, rel=0.02)

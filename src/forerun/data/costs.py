@@ -82,7 +82,7 @@ _DECLARED = (
     *_percentiles(TTFT, "First token"),
     *_percentiles(TPOT, "Per token"),
     *_percentiles("latency_ms", "Latency"),
-    CostSpec(CAPACITY, "Highest rate", is_stored=False, own_page_label="Highest rate, in requests a second"),
+    CostSpec(CAPACITY, "Highest rate", is_stored=False),
     CostSpec(IN_FLIGHT, "In flight", is_stored=False, own_page_label="Requests in flight"),
     CostSpec(CACHE_USE, "Cache use", kind="share", is_stored=False),
     CostSpec("allocated_bytes", "Allocated", "bytes", "count", is_on_page=False),

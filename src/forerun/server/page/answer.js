@@ -14,6 +14,7 @@ const BASES = {
 const VERDICTS = { fits: ["Fits", "good"], tight: ["Tight", "doubt"], "does not fit": ["Does not fit", "bad"] };
 const LIMITS = { compute: "compute", memory: "memory", launches: "kernel launches", bubble: "pipeline bubble" };
 const STEP_PARTS = { compute: "compute", communication: "exposed communication", bubble: "pipeline bubble", optimizer: "optimiser" };
+const SEVERAL_GPUS = ["tensor_parallel", "expert_parallel", "pipeline_parallel", "devices", "replicas"];
 const UPLOAD = /^upload:\w+\//;
 
 export function answerParts({ prediction, title, layers, memory, roofline }, comparison, row, onShow) {
@@ -40,19 +41,26 @@ const list = (texts, kind) => texts.length > 0 && element("ul", { class: kind },
 
 const basis = (name) => element("span", { class: `basis ${name}`, title: BASES[name] }, name);
 
+const isOverloaded = ({ load, fits }) => load?.overloaded && fits !== false;
+
 function verdictWord(prediction) {
+  if (isOverloaded(prediction)) return element("span", { class: VERDICTS["does not fit"][1] }, "Overloaded");
   const [word, kind] = VERDICTS[prediction.verdict] ?? ["Not known", "quiet"];
   return element("span", { class: kind }, word);
 }
 
-function verdict({ verdict: name, memory, costs, chip, engine, settings, device }) {
+function verdict({ verdict: name, memory, costs, chip, engine, settings, device, load, fits }) {
+  if (isOverloaded({ load, fits })) {
+    const holds = `It holds about ${significant(costs.max_rate_per_s.value)} requests a second, so the waits grow without end.`;
+    return element("p", { class: `verdict ${VERDICTS["does not fit"][1]}` }, element("b", {}, "Overloaded. "), holds);
+  }
   if (!name) return null;
   let why = "";
   if (chip) {
     const [resource, share] = Object.entries(chip.shares).sort((one, other) => other[1] - one[1])[0];
     why = `It takes ${percent(share)} of the ${FIGURES[resource].label}s of ${device}, its fullest resource.`;
   } else if (engine) {
-    why = `The batch needs a KV pool of ${inBinaryUnits(engine.batch_bytes)}, and ${engine.stack} has ${poolSize(engine)} on ${device}.`;
+    why = `The ${load ? "longest request" : "batch"} needs a KV pool of ${inBinaryUnits(engine.batch_bytes)}, and ${engine.stack} has ${poolSize(engine)} on ${device}.`;
     if (settings.batch > engine.max_requests) why += ` It runs ${counted(engine.max_requests)} requests at once.`;
   } else if (memory) {
     why = `It needs ${inBinaryUnits(costs.memory_bytes.value)}, and ${device} offers ${inBinaryUnits(memory.usable_bytes)}.`;
@@ -85,7 +93,8 @@ function stepSplit({ job, costs: { latency_ms: { value: totalMs } } }) {
     note(`A step takes ${counted(job.global_batch)} samples${steps}.`));
 }
 
-function throughputOf({ throughput, costs: { latency_ms: latency } }) {
+function throughputOf({ throughput, load, costs: { latency_ms: latency } }) {
+  if (load) return Object.entries(load.throughput).at(-1);
   const [name, value] = Object.entries(throughput).at(-1) ?? [];
   const at = (ms) => (value * latency.value) / ms;
   return name && [name, { value, low: at(latency.high), high: at(latency.low), basis: latency.basis }];
@@ -93,7 +102,7 @@ function throughputOf({ throughput, costs: { latency_ms: latency } }) {
 
 function figures(prediction) {
   const { costs, price, chip, workload } = prediction;
-  const several = Math.max(prediction.settings.tensor_parallel ?? 1, prediction.settings.devices ?? 1);
+  const several = Math.max(...SEVERAL_GPUS.map((name) => prediction.settings[name] ?? 1));
   const found = Object.entries(FIGURES).flatMap(([key, { label: heading }]) => {
     const label = several > 1 && ["memory_bytes", "power_w"].includes(key) ? `${heading}, each GPU` : heading;
     const [name, cost] = key === "throughput" ? throughputOf(prediction) ?? [] : [key, costs[key] ?? price?.[key]];
@@ -128,7 +137,7 @@ function devices({ rows, rank_by: rankBy, shared_price: sharedPrice }, shown, on
   const columns = [["Device"], ["Latency", "number"], ["90% interval", "drawn"], [third, "number roomy"], ["Memory", "number roomy"], ["Fit", "number wraps"]];
   const cellsOf = (row) => {
     const { latency_ms: latency, energy_j: energy, memory_bytes: memory } = row.costs;
-    const drawn = latency && bar(latency, end, row.fits === false ? "over" : "");
+    const drawn = latency && bar(latency, end, row.fits === false || isOverloaded(row) ? "over" : "");
     return [cell("latency_ms", latency), drawn, price ? cell(price, row.price[price]) : cell("energy_j", energy), cell("memory_bytes", memory), verdictWord(row)];
   };
   const overlap = rows.some((row) => row.overlaps_previous) ? " Where two intervals overlap, their order is not sure." : "";

@@ -29,11 +29,12 @@ export function unitOf(name, value) {
   const over = (unit, size = 1) => [unit, (amount) => significant(amount / size)];
   if (name.endsWith("_bytes")) return over(...binaryUnit(value));
   if (name.endsWith("_ms")) return value >= 10_000 ? over("s", 1000) : over("ms");
+  if (name === "max_rate_per_s") return over("requests/s");
   if (name.endsWith("_per_s")) return over(name.replace("_per_", "/"));
   if (name.startsWith("per_million")) return over("");
   const { unit, kind } = FIGURES[name];
   if (kind === "share") return over("%", 0.01);
-  return unit || ["hours", "price"].includes(name) ? over(unit) : ["", counted];
+  return unit || ["hours", "price", "requests_in_flight"].includes(name) ? over(unit) : ["", counted];
 }
 
 export function written(name, value) {
