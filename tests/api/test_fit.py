@@ -118,7 +118,7 @@ def test_checkpointing_is_offered_where_activations_are_the_cause(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--device t4 --find width", "Choose batch or seq"),
+        ("--device t4 --find width", "Choose batch, seq, rate or concurrency"),
         ("--device t4 --find batch --batch 4", "--batch is what fit has to find"),
         ("--device t4 --batch 4 --find seq", "Only a Hugging Face text model's length"),
         ("--device i9-10940x", "memory of i9-10940x is not known"),

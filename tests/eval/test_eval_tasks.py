@@ -38,7 +38,7 @@ DIGESTS = {
     "gpu-utilisation": "3020b77243f303fcfbe4",
     "llm-generation": "af8fb341e0358a4de158",
     "mlir": "9d2f23c609e1b270bed8",
-    "serving-load": "0e2ed3991982141b9c98",
+    "serving-load": "701dde834b230b874fcd",
     "slowdown": "dd6dae00274f2bdd8b1f",
     "training-memory": "f9c83fb77e89eb87e9e3",
     "unseen-gpu": "00d687aba02eba804bf9",

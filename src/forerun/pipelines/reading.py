@@ -27,11 +27,14 @@ from forerun.pipelines.quantities import (
     shown,
     text,
 )
-from forerun.workloads.core.settings import NAMES, Settings
+from forerun.workloads.core.setting_spec import Topic
+from forerun.workloads.core.settings import SETTING_SPECS, Settings
 
 MAX_PARTS = 1000  # of each kind
 _COMMON = ("count", "energy", "power", "tolerance", "latency")
-_OF_A_MODEL = ("device", "predictor", "clock", *NAMES)
+# A stage's load is what reaches it, and `rate` is a sensor's key.
+_SETTINGS = tuple(name for name, spec in SETTING_SPECS.items() if spec.topic is not Topic.LOAD)
+_OF_A_MODEL = ("device", "predictor", "clock", *_SETTINGS)
 _OF_DEVICES = ("utilisation", "busy_power", "idle_power")
 _OF_MESSAGES = ("from", "join", "adds", "compression", "output_size", "filter")
 _KEYS: dict[Kind, tuple[str, ...]] = {
@@ -121,7 +124,7 @@ def _question(section: Section) -> dict[str, Any]:
     predictor = section.get("predictor", text)
     if "devices" in section and "sharding" not in section:
         raise section.fault("devices is a setting of sharded training. To fix their number, write count.", "devices")
-    settings = {name: section.table[name] for name in NAMES if name in section}
+    settings = {name: section.table[name] for name in _SETTINGS if name in section}
     with section.at():
         Settings.parse(settings)
     if predictor and not (predictor.isidentifier() and (content_folder("models") / predictor).is_dir()):

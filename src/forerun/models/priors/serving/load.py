@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -40,14 +41,15 @@ def steady_requests(count: int) -> slice:
     return slice(round(0.25 * count), round(0.85 * count))
 
 
-def saturating(mix: Mix, running: int, count: int) -> Requests:
+def saturating(mix: Mix, running: int, count: int, front_end_s: Callable[[int], float]) -> Requests:
     """Return requests that all wait from the start. The first are part of the way through, as in a busy server."""
     prompt_tokens, new_tokens = _drawn(mix, count)
     for place in range(running):
         done = new_tokens[place] * (running - 1 - place) // running
         prompt_tokens[place] += done
         new_tokens[place] -= done
-    return Requests([0.0] * count, prompt_tokens, new_tokens)
+    # The engine sees them all at 0 s, so it takes them in this order whatever their lengths.
+    return Requests([-front_end_s(tokens) for tokens in prompt_tokens], prompt_tokens, new_tokens)
 
 
 def from_clients(mix: Mix, clients: int, count: int) -> Requests:
