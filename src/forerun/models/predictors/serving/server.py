@@ -22,6 +22,7 @@ from forerun.workloads.resizing.sizes import Sizes
 _LEAST_REQUESTS, _MOST_REQUESTS = 2000, 20_000  # that a rate is simulated with
 _TURNOVERS = 8  # and at least so many times those that are in flight
 _MOST_CLIENTS = 100_000  # of one queue
+_SETTLING, _SETTLING_WITH_PREEMPTION = 2, 10  # times the requests that fill a queue
 _SATURATING_ALIKE, _SATURATING_MIXED = 100, 1500  # requests, beyond those that fill a queue
 
 
@@ -98,7 +99,9 @@ class Server:
         in a wave of equally long requests the count began.
         """
         full = self.most_in_flight
-        first = 2 * full  # those before it still feel the burst of prompts at the start
+        # The first ones still feel the burst of prompts at the start. Preemption takes longer to bunch requests up.
+        preempts = self.policy.token_bytes and full < self.policy.max_requests
+        first = full * (_SETTLING_WITH_PREEMPTION if preempts else _SETTLING)
         last = first + full + (_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
         count = last + 3 * full // 2
         run = simulate(load.saturating(self.mix, full, count, times.front_end_s), self.policy, times)

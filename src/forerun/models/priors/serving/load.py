@@ -44,8 +44,9 @@ def steady_requests(count: int) -> slice:
 def saturating(mix: Mix, running: int, count: int, front_end_s: Callable[[int], float]) -> Requests:
     """Return requests that all wait from the start. The first are part of the way through, as in a busy server."""
     prompt_tokens, new_tokens = _drawn(mix, count)
-    for place in range(running):
-        done = new_tokens[place] * (running - 1 - place) // running
+    generator = random.Random(_SEED)
+    for place, share in enumerate(sorted((generator.random() for _ in range(running)), reverse=True)):
+        done = int(share * new_tokens[place])
         prompt_tokens[place] += done
         new_tokens[place] -= done
     # The engine sees them all at 0 s, so it takes them in this order whatever their lengths.
