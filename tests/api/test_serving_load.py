@@ -134,6 +134,12 @@ def test_a_small_pool_preempts_under_vllm_and_queues_under_sglang(served):
     assert served(**tight, stack="sglang").preemptions_per_request == 0
 
 
+@pytest.mark.parametrize("lengths", [{"seq": 30_000}, {"seq": [100, 100, 8000], "new_tokens": [10, 300, 50]}])
+def test_the_highest_rate_holds_for_long_prompts_and_for_a_mix(served, lengths):
+    answer = served(concurrency=256, **lengths)
+    assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.03)
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

@@ -101,7 +101,10 @@ class Server:
         first = 2 * full  # those before it still feel the burst of prompts at the start
         last = first + full + (_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
         count = last + 3 * full // 2
-        run = simulate(load.saturating(self.mix, full, count), self.policy, times)
+        requests = load.saturating(self.mix, full, count)
+        # The front end holds a long prompt longer. They have to reach the engine together, or it sorts them by length.
+        sent_s = [-times.front_end_s(prompt) for prompt in requests.prompt_tokens]
+        run = simulate(requests._replace(arrival_s=sent_s), self.policy, times)
         order = np.argsort(run.admitted_s, kind="stable")
         start_s, end_s = run.admitted_s[order[first]], run.admitted_s.max()
         if end_s == start_s:  # one iteration took them all
