@@ -140,6 +140,13 @@ def test_the_highest_rate_holds_for_long_prompts_and_for_a_mix(served, lengths):
     assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.03)
 
 
+@pytest.mark.parametrize("rate", [1e4, 1e6])
+def test_a_flooded_server_is_full(served, capacity, rate):
+    flooded, full = served(rate=rate), served(rate=1.5 * capacity.value)
+    for cost in ("kv_cache_use", "power_w", "tpot_ms"):
+        assert value(flooded, cost) == pytest.approx(value(full, cost), rel=0.03), cost
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

@@ -38,7 +38,10 @@ class Window(NamedTuple):
         if not is_steady:
             return cls(run, slice(count), float(run.arrival_s[0]), float(run.finish_s.max()))
         steady = steady_requests(count)
-        return cls(run, steady, float(run.arrival_s[steady.start]), float(run.arrival_s[steady.stop]))
+        start_s, end_s = run.arrival_s[steady.start], run.arrival_s[steady.stop]
+        if run.admitted_s[steady.stop] - end_s > end_s - start_s:  # far overloaded: they came before the server filled
+            start_s, end_s = run.admitted_s[steady.start], run.first_token_s[steady.start : steady.stop].max()
+        return cls(run, steady, float(start_s), float(end_s))
 
     @property
     def span_s(self) -> float:
