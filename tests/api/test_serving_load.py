@@ -147,6 +147,24 @@ def test_a_flooded_server_is_full(served, capacity, rate):
         assert value(flooded, cost) == pytest.approx(value(full, cost), rel=0.03), cost
 
 
+@pytest.mark.parametrize("limit", [{"max_requests": 1}, {"seq": 60_000, "memory_share": 0.1}])
+def test_a_pipeline_with_room_for_one_request_runs_one(served, limit):
+    two = {"pipeline_parallel": 2} | limit
+    alone, crowded = served(concurrency=1, **two), served(concurrency=8, **two)
+    assert crowded.engine.pool_requests == 1 or "max_requests" in limit
+    assert value(crowded, "max_rate_per_s") == pytest.approx(1000 / value(alone, "latency_ms"), rel=0.05)
+    assert crowded.split["idle"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_queues_without_a_request_are_idle_and_hold_no_cache(served):
+    one, spare = served(concurrency=1), served(concurrency=1, replicas=4)
+    assert value(spare, "kv_cache_use") == pytest.approx(value(one, "kv_cache_use") / 4)
+    assert 1 - spare.split["idle"] == pytest.approx((1 - one.split["idle"]) / 4)
+    staged = served(concurrency=1, pipeline_parallel=2)
+    assert value(staged, "kv_cache_use") == pytest.approx(1100 / staged.engine.pool_tokens, rel=0.05)
+    assert staged.memory.split_bytes["kv_cache"] == pytest.approx(one.memory.split_bytes["kv_cache"] / 2, rel=0.05)
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

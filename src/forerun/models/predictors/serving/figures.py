@@ -114,8 +114,8 @@ class Outcome(NamedTuple):
 
     @property
     def cache_bytes(self) -> float:
-        """What a queue's requests hold of its pool, on average."""
-        return float(np.mean([each.time_mean(each.run.stretches["cache_bytes"]) for each in self.windows]))
+        """What the requests hold of all queues' pools, on average."""
+        return self.copies * sum(each.time_mean(each.run.stretches["cache_bytes"]) for each in self.windows)
 
     @property
     def peak_cache_bytes(self) -> float:
@@ -126,12 +126,12 @@ class Outcome(NamedTuple):
         runs = [window.run for window in self.windows]
         return sum(run.preemptions for run in runs) / sum(len(run.arrival_s) for run in runs)
 
-    def split(self, times: IterationTimes) -> dict[str, float]:
+    def split(self, times: IterationTimes, working_share: float) -> dict[str, float]:
         """Return the share of the time that a GPU spends on each kind of work, and idle."""
         by_part = np.mean(
             [times.by_part(each.run.stretches) @ each.stretch_shares() / each.span_s for each in self.windows], axis=0
         )
-        shares = {kind: float(by_part[list(parts)].sum()) for kind, parts in _KINDS_OF_WORK.items()}
+        shares = {kind: working_share * float(by_part[list(parts)].sum()) for kind, parts in _KINDS_OF_WORK.items()}
         return shares | {"idle": max(0.0, 1 - sum(shares.values()))}
 
 

@@ -71,11 +71,13 @@ class ServingPredictor:
         likeliest = outcomes[0]
         costs = dict(point.waits)
         costs[IN_FLIGHT] = _between([each.in_flight for each in outcomes], width.basis)
-        costs[CACHE_USE] = _between([each.cache_bytes / server.policy.pool_bytes for each in outcomes], width.basis)
+        pools_bytes = server.queues * server.policy.pool_bytes
+        costs[CACHE_USE] = _between([each.cache_bytes / pools_bytes for each in outcomes], width.basis)
         costs[CAPACITY] = capacity
         rates = _rates(server, settings, outcomes, capacity)
         typical = typical_iterations(self.kernels, server.captured, likeliest.windows)
-        if power := mean_power(self.kernels, typical, likeliest.used_queues / server.queues):
+        working_share, gpu_share = server.working_share(likeliest.used_queues), server.gpu_share(likeliest.used_queues)
+        if power := mean_power(self.kernels, typical, working_share):
             costs |= {ENERGY: _energy(power, rates["requests_per_s"], server.device_count), POWER: power}
 
         load = UnderLoad(
@@ -85,10 +87,10 @@ class ServingPredictor:
             is_drifting=server.is_drifting,
             most_in_flight=server.queues * server.most_in_flight,
             rates=rates,
-            peak_cache_bytes=round(likeliest.peak_cache_bytes * server.gpu_share + server.prefix_bytes),
+            peak_cache_bytes=round(likeliest.peak_cache_bytes * gpu_share + server.prefix_bytes),
             preemptions_per_request=likeliest.preemptions_per_request,
             time_shares=_time_shares(typical),
-            split=likeliest.split(times[0]),
+            split=likeliest.split(times[0], working_share),
             curve=lambda: [point_at(each)[0] for each in _other_loads(server, settings, capacity)],
         )
         warnings = [*_load_warnings(settings, capacity, point), *(settings.trace.notes if settings.trace else ())]

@@ -33,7 +33,7 @@ class Server:
     mix: load.Mix
     policy: Policy
     tables: KernelTables
-    queues: int
+    batches: int  # that one replica keeps in flight: one for each stage of a pipeline, if it has room for so many
     is_drifting: bool  # its clients' answers vary a little in length. Where prefill stops all decoding, none drift.
 
     @classmethod
@@ -51,14 +51,23 @@ class Server:
             raise ForerunError(f"--shared-prefix {prefix_tokens} is longer than any prompt. --seq includes the prefix.")
         is_drifting = bool(settings.concurrency) and len(set(mix)) == 1 and engine.mixes_prefill
         longest = max(map(sum, load.out_of_step(*mix[0]))) if is_drifting else engine.request_tokens
-        policy = policy_for(engine, prefix_tokens, min(prompts), longest)
+        whole = policy_for(engine, prefix_tokens, min(prompts), longest, batches=1)
+        batches = min(engine.generation.pipeline_stages, max(1, int(_room_for(whole, mix, answered_share=1))))
+        policy = policy_for(engine, prefix_tokens, min(prompts), longest, batches)
         shortest = min(map(sum, mix))
         held = policy.pool_bytes / (policy.reserved_bytes(shortest) + policy.token_bytes)
         requests = math.ceil(min(policy.max_requests, held + 1) / engine.generation.attention_ranks)
         tokens = max(requests, min(policy.chunk_tokens, requests * longest))
         tables = build_tables(kernels, captured, Extent(tokens, requests, longest))
-        queues = (settings.replicas or 1) * engine.generation.pipeline_stages
-        return cls(captured, mix, policy, tables, queues, is_drifting)
+        return cls(captured, mix, policy, tables, batches, is_drifting)
+
+    @property
+    def replicas(self) -> int:
+        return self.captured.settings.replicas or 1
+
+    @property
+    def queues(self) -> int:
+        return self.replicas * self.batches
 
     @property
     def engine(self) -> Engine:
@@ -67,12 +76,15 @@ class Server:
 
     @property
     def device_count(self) -> int:
-        return self.engine.generation.device_count * (self.captured.settings.replicas or 1)
+        return self.engine.generation.device_count * self.replicas
 
-    @property
-    def gpu_share(self) -> float:
-        """What a GPU's pool holds, for each byte in one queue's."""
-        return self.engine.generation.pipeline_stages / self.engine.generation.attention_ranks
+    def gpu_share(self, used_queues: int) -> float:
+        """Return what the fullest GPU's pool holds, for each byte in one queue's."""
+        return -(-used_queues // self.replicas) / self.engine.generation.attention_ranks
+
+    def working_share(self, used_queues: int) -> float:
+        """Return the share of the GPUs that work while so many queues do."""
+        return used_queues / (self.replicas * self.engine.generation.pipeline_stages)
 
     @property
     def prefix_bytes(self) -> int:
@@ -85,11 +97,7 @@ class Server:
     @property
     def most_in_flight(self) -> int:
         """About how many requests one queue runs at once, when it is full."""
-        policy = self.policy
-        prompt, new = np.mean(self.mix, axis=0)
-        own_tokens = max(1, prompt - policy.prefix_tokens) + new / 2
-        held = policy.pool_bytes / (policy.reserved_bytes(round(prompt + new)) + policy.token_bytes * own_tokens)
-        return math.ceil(min(policy.max_requests, held))
+        return math.ceil(_room_for(self.policy, self.mix, answered_share=0.5))
 
     def capacity_per_s(self, times: IterationTimes) -> float:
         """Return the requests a second that all queues answer while each always has one waiting.
@@ -130,6 +138,14 @@ class Server:
 
     def runs(self, requests: list[load.Requests], times: IterationTimes) -> list[Run]:
         return [simulate(each, self.policy, times) for each in requests]
+
+
+def _room_for(policy: Policy, mix: load.Mix, answered_share: float) -> float:
+    """How many mean requests a queue has room for, when each has that share of its answer."""
+    prompt, new = np.mean(mix, axis=0)
+    own_tokens = max(1, prompt - policy.prefix_tokens) + new * answered_share
+    held = policy.pool_bytes / (policy.reserved_bytes(round(prompt + new)) + policy.token_bytes * own_tokens)
+    return float(min(policy.max_requests, held))
 
 
 def _mix(captured: CapturedStep) -> load.Mix:

@@ -6,14 +6,13 @@ from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving.scheduler import Policy
 
 
-def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int, longest: int) -> Policy:
+def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int, longest: int, batches: int) -> Policy:
     """Return the policy of one of an engine's queues.
 
-    Data-parallel ranks run in step, so they are one queue with all their room. A pipeline keeps a batch in flight for
-    each stage, so it is as many queues, which share the room.
+    Data-parallel ranks run in step, so they are one queue with all their room. A pipeline keeps several `batches` in
+    flight, so it is as many queues, which share the room.
     """
-    paging, generation = engine.paging, engine.generation
-    ranks, stages = generation.attention_ranks, generation.pipeline_stages
+    paging, ranks = engine.paging, engine.generation.attention_ranks
     prefix_tokens -= prefix_tokens % paging.block_tokens  # only whole blocks are found again
     whole_layers_bytes = sum(group.bytes_per_token for group in paging.groups if not group.window)
     token_bytes = 0 if engine.reserves_whole_request else whole_layers_bytes
@@ -30,9 +29,9 @@ def policy_for(engine: Engine, prefix_tokens: int, shortest_prompt: int, longest
         return needed_bytes + (whole_layers_bytes * length - shared_bytes if engine.reserves_whole_request else 0)
 
     # A request that runs alone is always given room: the verdict says whether it has any.
-    pool_bytes = ranks * (engine.pool_bytes - whole_layers_bytes * prefix_tokens) / stages
+    pool_bytes = ranks * (engine.pool_bytes - whole_layers_bytes * prefix_tokens) / batches
     return Policy(
-        max_requests=max(1, ranks * engine.max_requests // stages),
+        max_requests=max(1, ranks * engine.max_requests // batches),
         batch_tokens=ranks * engine.chunk_tokens,
         chunk_tokens=engine.chunk_tokens,
         pool_bytes=max(pool_bytes, reserved_bytes(longest) + token_bytes * (longest + 1)),
