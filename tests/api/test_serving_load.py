@@ -165,6 +165,13 @@ def test_queues_without_a_request_are_idle_and_hold_no_cache(served):
     assert staged.memory.split_bytes["kv_cache"] == pytest.approx(one.memory.split_bytes["kv_cache"] / 2, rel=0.05)
 
 
+@pytest.mark.parametrize("limit", [{"max_batch_tokens": 128}, {"seq": 30_000, "memory_share": 0.125}])
+def test_no_more_are_said_to_run_at_once_than_do(served, limit):
+    answer = served(concurrency=64, **limit)
+    decoding = value(answer, "max_rate_per_s") * 99 * value(answer, "tpot_ms") / 1000
+    assert decoding * 0.9 < answer.most_in_flight <= min(answer.engine.pool_requests, decoding + 3)
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

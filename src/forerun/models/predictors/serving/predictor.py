@@ -85,7 +85,7 @@ class ServingPredictor:
             point=point,
             lengths=server.mix,
             is_drifting=server.is_drifting,
-            most_in_flight=server.queues * server.most_in_flight,
+            most_in_flight=server.most_running,
             rates=rates,
             peak_cache_bytes=round(likeliest.peak_cache_bytes * gpu_share + server.prefix_bytes),
             preemptions_per_request=likeliest.preemptions_per_request,
@@ -179,7 +179,7 @@ def _other_loads(server: Server, settings: Settings, capacity: Cost) -> Iterator
     """From a light load to a full one, of the question's kind. A trace's lengths are sent at each rate."""
     if not settings.concurrency:
         return (replace(settings, rate=share * capacity.value, trace=None) for share in _CURVE_SHARES)
-    most = max(settings.concurrency, 1.5 * server.queues * server.most_in_flight)
+    most = max(settings.concurrency, 2, 1.5 * server.most_running)
     counts = sorted({round(most ** (place / (_CURVE_POINTS - 1))) for place in range(_CURVE_POINTS)})
     return (replace(settings, concurrency=count) for count in counts)
 

@@ -99,6 +99,17 @@ class Server:
         """About how many requests one queue runs at once, when it is full."""
         return math.ceil(_room_for(self.policy, self.mix, answered_share=0.5))
 
+    @property
+    def most_running(self) -> int:
+        """About how many requests all queues run at once. Long prompts can use up the tokens before the pool."""
+        policy = self.policy
+        running = max(1, int(_room_for(policy, self.mix, answered_share=0.5)))
+        if policy.mixes_prefill:  # each that decodes takes a token of every iteration, and one more is half read
+            prompt, new = np.mean(self.mix, axis=0)
+            by_tokens = policy.batch_tokens * new / (max(1, prompt - policy.prefix_tokens) + new - 1)
+            running = min(running, math.ceil(by_tokens) + self.engine.generation.attention_ranks)
+        return self.queues * running
+
     def capacity_per_s(self, times: IterationTimes) -> float:
         """Return the requests a second that all queues answer while each always has one waiting.
 
