@@ -172,6 +172,14 @@ def test_no_more_are_said_to_run_at_once_than_do(served, limit):
     assert decoding * 0.9 < answer.most_in_flight <= min(answer.engine.pool_requests, decoding + 3)
 
 
+def test_prompts_of_very_many_chunks_are_drawn_less_often_or_refused(served):
+    tiny = {"max_requests": 1, "max_batch_tokens": 1, "new_tokens": 2}
+    answer = served(rate=1e-4, seq=300, **tiny)
+    assert value(answer, "max_rate_per_s") == pytest.approx(1000 / value(answer, "latency_p50_ms"), rel=0.02)
+    with pytest.raises(ForerunError, match="read in 60,000 iterations"):
+        served(rate=1, seq=60_000, **tiny)
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

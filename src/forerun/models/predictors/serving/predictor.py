@@ -190,7 +190,7 @@ def _load_warnings(settings: Settings, capacity: Cost, point: LoadPoint) -> Iter
     if settings.rate and settings.rate > capacity.value:
         yield (
             f"The server is overloaded: it holds {held}, and gets {settings.rate:g}. Its queue grows without end, so "
-            "the waits are only those of the first few thousand requests. Lower --rate, or add --replicas."
+            "the waits are only those of the first requests. Lower --rate, or add --replicas."
         )
     elif settings.rate and settings.rate > capacity.low:
         yield f"The server may be overloaded: it holds {held}. If it is, the waits grow past their intervals."

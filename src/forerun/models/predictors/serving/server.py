@@ -23,6 +23,9 @@ _LEAST_REQUESTS, _MOST_REQUESTS = 2000, 20_000  # that a rate is simulated with
 _TURNOVERS = 8  # and at least so many times those that are in flight
 _MOST_CLIENTS = 100_000  # of one queue
 _SATURATING_ALIKE, _SATURATING_MIXED = 100, 1500  # requests, beyond those that fill a queue
+# Each chunk of a prompt is simulated apart, so prompts of very many chunks are drawn less often.
+_CHUNKS_OF_RUN, _FEWEST_REQUESTS = 200_000, 200
+_MOST_CHUNKS = 10_000  # of the mean prompt
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,11 @@ class Server:
         whole = policy_for(engine, prefix_tokens, min(prompts), longest, batches=1)
         batches = min(engine.generation.pipeline_stages, max(1, int(_room_for(whole, mix, answered_share=1))))
         policy = policy_for(engine, prefix_tokens, min(prompts), longest, batches)
+        if (chunks := _mean_chunks(policy, mix)) > _MOST_CHUNKS:
+            raise ForerunError(
+                f"A prompt would be read in {chunks:,.0f} iterations, and at most {_MOST_CHUNKS:,} are simulated. "
+                "Raise --max-batch-tokens."
+            )
         shortest = min(map(sum, mix))
         held = policy.pool_bytes / (policy.reserved_bytes(shortest) + policy.token_bytes)
         requests = math.ceil(min(policy.max_requests, held + 1) / engine.generation.attention_ranks)
@@ -118,7 +126,7 @@ class Server:
         """
         full = self.most_in_flight
         first = 2 * full  # those before it still feel the burst of prompts at the start
-        last = first + full + (_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
+        last = first + full + self._affordable(_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
         count = last + 3 * full // 2
         requests = load.saturating(self.mix, full, count)
         # The front end holds a long prompt longer. They have to reach the engine together, or it sorts them by length.
@@ -145,7 +153,11 @@ class Server:
         assert settings.rate
         in_flight = self.most_in_flight * min(1.0, settings.rate / capacity_per_s) ** 2
         count = min(_MOST_REQUESTS, _LEAST_REQUESTS * math.ceil(max(1, _TURNOVERS * in_flight) / _LEAST_REQUESTS))
+        count = max(self._affordable(count), min(count, math.ceil(_TURNOVERS * in_flight)))
         return [load.at_rate(self.mix, count, settings.rate, settings.arrivals != CONSTANT, self.queues)]
+
+    def _affordable(self, requests: int) -> int:
+        return min(requests, max(_FEWEST_REQUESTS, round(_CHUNKS_OF_RUN / _mean_chunks(self.policy, self.mix))))
 
     def runs(self, requests: list[load.Requests], times: IterationTimes) -> list[Run]:
         return [simulate(each, self.policy, times) for each in requests]
@@ -157,6 +169,10 @@ def _room_for(policy: Policy, mix: load.Mix, answered_share: float) -> float:
     own_tokens = max(1, prompt - policy.prefix_tokens) + new * answered_share
     held = policy.pool_bytes / (policy.reserved_bytes(round(prompt + new)) + policy.token_bytes * own_tokens)
     return float(min(policy.max_requests, held))
+
+
+def _mean_chunks(policy: Policy, mix: load.Mix) -> float:
+    return sum(max(1, prompt - policy.prefix_tokens) for prompt, _ in mix) / len(mix) / policy.chunk_tokens
 
 
 def _mix(captured: CapturedStep) -> load.Mix:
