@@ -180,6 +180,12 @@ def test_prompts_of_very_many_chunks_are_drawn_less_often_or_refused(served):
         served(rate=1, seq=60_000, **tiny)
 
 
+def test_a_few_clients_send_the_whole_mix(served):
+    answer = served(concurrency=1, seq=100, new_tokens=[10, 10, 3000])
+    assert answer.throughput["tokens_per_s"] == pytest.approx(1000 / value(answer, "tpot_ms"), rel=0.03)
+    assert any("send about 12 requests each" in each for each in answer.assumptions)
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from forerun.models.core.captured_step import CapturedStep
 from forerun.models.core.interface import Cost, Estimate, UnderLoad
-from forerun.models.priors.serving.load import DRIFT, REQUESTS_PER_CLIENT
+from forerun.models.priors.serving.load import DRIFT
 from forerun.workloads.core.settings import CONSTANT
 
 
@@ -37,7 +37,8 @@ def list_assumptions(captured: CapturedStep, load: UnderLoad) -> Iterator[str]:
         yield f"Requests arrive {spacing}, and the figures are those of a long run. Real traffic is often burstier."
     if settings.concurrency:
         drift = f" Answers vary by up to {DRIFT:.0%} in length, so clients drift apart." if load.is_drifting else ""
-        yield f"The clients start together and send {REQUESTS_PER_CLIENT} requests each, as in a benchmark.{drift}"
+        sent = f"about {load.requests_per_client:,} requests each"
+        yield f"The clients start together and send {sent}, as in a benchmark.{drift}"
     if (settings.replicas or 1) > 1:
         yield f"The {settings.replicas:,} replicas take turns at the requests."
     if not settings.shared_prefix:

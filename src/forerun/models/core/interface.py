@@ -94,6 +94,7 @@ class UnderLoad:
     point: LoadPoint
     lengths: tuple[tuple[int, int], ...]  # a prompt's tokens and the new tokens, of each kind of request
     is_drifting: bool  # its clients' answers were taken to vary a little in length
+    requests_per_client: int  # 0 without clients
     most_in_flight: int  # about how many requests it runs at once
     rates: Mapping[str, Cost]  # "requests_per_s" and "tokens_per_s", which counts new tokens
     peak_cache_bytes: int  # on one GPU

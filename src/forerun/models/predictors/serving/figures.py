@@ -104,8 +104,13 @@ class Outcome(NamedTuple):
         return cls(windows, waits_ms, server.queues, server.queues)
 
     @property
+    def requests(self) -> float:
+        """Those that count, in all queues."""
+        return self.copies * len(self.waits_ms[LATENCY])
+
+    @property
     def requests_per_s(self) -> float:
-        return self.copies * len(self.waits_ms[LATENCY]) / self.windows[0].span_s
+        return self.requests / self.windows[0].span_s
 
     @property
     def in_flight(self) -> float:

@@ -85,6 +85,7 @@ class ServingPredictor:
             point=point,
             lengths=server.mix,
             is_drifting=server.is_drifting,
+            requests_per_client=round(likeliest.requests / settings.concurrency) if settings.concurrency else 0,
             most_in_flight=server.most_running,
             rates=rates,
             peak_cache_bytes=round(likeliest.peak_cache_bytes * gpu_share + server.prefix_bytes),

@@ -149,6 +149,7 @@ class Server:
             if clients > _MOST_CLIENTS:
                 raise ForerunError(f"At most {_MOST_CLIENTS:,} clients of one replica are simulated. Add --replicas.")
             count = max(2 * clients, min(_MOST_REQUESTS, load.REQUESTS_PER_CLIENT * clients), len(self.mix))
+            count += -count % len(self.mix)  # whole rounds of the mix, or a few requests would not have its mean
             return [load.from_clients(load.out_of_step(*self.mix[0]) if self.is_drifting else self.mix, clients, count)]
         assert settings.rate
         in_flight = self.most_in_flight * min(1.0, settings.rate / capacity_per_s) ** 2
