@@ -186,6 +186,15 @@ def test_a_few_clients_send_the_whole_mix(served):
     assert any("send about 12 requests each" in each for each in answer.assumptions)
 
 
+def test_an_answer_says_what_it_left_out(served):
+    assert any("so 64 of the 100 shared tokens count" in each for each in served(rate=1, shared_prefix=100).assumptions)
+    warnings = " ".join(served(rate=100, memory_share=0.05).warnings)
+    assert "room for the longest request" in warnings
+    assert "--replicas" not in warnings
+    with pytest.raises(ForerunError, match="Every answer is one token"):
+        Budget.parse("tpot_p99_ms<10").check(served(rate=5, new_tokens=1))
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")

@@ -113,6 +113,8 @@ class Budget:
         cost = figures.get(self.figure)
         if cost is None:
             remedy = f"Add {_NEEDS[self.figure]}." if self.figure in _NEEDS else f"It has {', '.join(figures)}."
+            if self.figure.startswith("tpot") and CAPACITY in figures:
+                remedy = "Every answer is one token, so set a budget on ttft_ms."
             raise ForerunError(f"The answer on {answer.device} has no {self.figure} for {self.text!r}. {remedy}")
         limit = self.limit
         if self.is_share:

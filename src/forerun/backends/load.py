@@ -43,3 +43,8 @@ def list_assumptions(captured: CapturedStep, load: UnderLoad) -> Iterator[str]:
         yield f"The {settings.replicas:,} replicas take turns at the requests."
     if not settings.shared_prefix:
         yield "No part of a prompt is found in the prefix cache (set it with --shared-prefix)."
+    elif lost := settings.shared_prefix % engine.paging.block_tokens:
+        yield (
+            f"Only whole blocks of {engine.paging.block_tokens:,} tokens are found in the prefix cache, so "
+            f"{settings.shared_prefix - lost:,} of the {settings.shared_prefix:,} shared tokens count."
+        )

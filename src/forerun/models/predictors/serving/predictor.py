@@ -29,6 +29,10 @@ from forerun.workloads.core.settings import Settings
 _LARGEST_WEIGHT = 10
 _CURVE_SHARES = (0.03, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.87, 0.93, 0.98)  # of the highest rate
 _CURVE_POINTS = 10
+_WITHOUT_ROOM = (
+    "The waits and the highest rate are those of a pool with room for the longest request. With more room they "
+    "would be far better, so do not plan on them."
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,8 @@ class ServingPredictor:
             split=likeliest.split(times[0], working_share),
             curve=lambda: [point_at(each)[0] for each in _other_loads(server, settings, capacity)],
         )
-        warnings = [*_load_warnings(settings, capacity, point), *(settings.trace.notes if settings.trace else ())]
+        of_load = _load_warnings(settings, capacity, point) if engine.holds() else [_WITHOUT_ROOM]
+        warnings = [*of_load, *(settings.trace.notes if settings.trace else ())]
         if width.reasons:
             warnings.append(f"The server's times are extrapolated: {'; '.join(width.reasons)}.")
         assumptions = list(typical[0].estimate.assumptions)
