@@ -268,6 +268,14 @@ def test_a_comparison_does_not_rank_an_overloaded_card(model):
     assert best.measures["energy"].value == pytest.approx(value(best.prediction, "power_w") / 1500)
 
 
+def test_calibration_refuses_an_overloaded_result(model, tmp_path):
+    table = tmp_path / "results.csv"
+    table.write_text(f"model,rate,ttft_ms,tpot_ms\n{model},5,30,4.5\n{model},10,32,5\n{model},200,9000,11\n")
+    settings = {"mode": "generate", "stack": "vllm", "max_requests": 64, **LENGTHS}
+    with pytest.raises(ForerunError, match="at 200 requests a second is of an overloaded server"):
+        Calibrator("h100", None, None, settings, silent).from_table(table, tmp_path / "mine")
+
+
 def test_calibration_learns_a_slower_server_and_narrows_its_interval(model, served, tmp_path):
     """The results are made up: they are the prediction's own, 40% slower."""
     table, out = tmp_path / "results.csv", tmp_path / "mine"

@@ -1,12 +1,13 @@
 """Adapts a `serving` predictor to a user's own results on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from forerun._util.progress import Progress
+from forerun._util.text import significant
 from forerun.data.costs import TPOT, TTFT
 from forerun.data.measurement import Measurement
 from forerun.errors import ForerunError
@@ -15,7 +16,7 @@ from forerun.models.core.card import Regime, Validation
 from forerun.models.predictors.serving.intervals import CALIBRATED
 from forerun.models.predictors.serving.predictor import ServingPredictor
 from forerun.models.predictors.serving.server import Server
-from forerun.models.predictors.serving.terms import own_terms
+from forerun.models.predictors.serving.terms import own_terms, part_factors
 from forerun.train.data.left_out_errors import summarise_errors
 from forerun.train.options import ServingOptions
 from forerun.train.trainers.serving.trainer import Observed, Served, observe_all
@@ -27,6 +28,7 @@ from forerun.workloads.core.settings import LOADS
 _OPTIONS = ServingOptions(rounds=4, pull=0.02, noise=0.02, first_token_weight=0.5)
 _LEAST_ROWS, _LEAST_ROWS_TO_JUDGE = 2, 5
 _LEAST_WIDTH = 1.05  # a server's own runs differ by about so much
+_SURELY_OVERLOADED = 1.15  # times the calibrated highest rate
 
 
 class CheckedWait(NamedTuple):
@@ -60,6 +62,8 @@ def calibrate_servers(
         before_ms = before_ms or [seen.predicted_ms(fixed) for _, seen in observed]
         problem = Problem([seen for _, seen in observed], free, fixed, _OPTIONS)
         weights = problem.solved(np.ones(len(observed)))
+    for each in served:
+        _refuse_overloaded(each, weights)
 
     owners = np.array([id(each) for each, _ in observed])
     left_out = {owner: problem.solved(owners != owner) for owner in set(owners)}
@@ -79,6 +83,19 @@ def calibrate_servers(
         fitted={**card.fitted, "calibrated": calibrated},
     )
     return replace(base, card=card, weights=weights), checked
+
+
+def _refuse_overloaded(served: Served, weights: Mapping[str, float]) -> None:
+    """Its waits depend on how many requests the benchmark sent, which a rate does not say."""
+    server, rate = served.server, served.row.settings.rate
+    if not rate:
+        return
+    capacity_per_s = server.capacity_per_s(server.times(part_factors(served.terms, weights)))
+    if rate > _SURELY_OVERLOADED * capacity_per_s:
+        raise ForerunError(
+            f"The result at {rate:g} requests a second is of an overloaded server, which holds about "
+            f"{significant(capacity_per_s)}. Its waits depend on how long it ran. Leave it out, or give it as a trace."
+        )
 
 
 def _regimes(
