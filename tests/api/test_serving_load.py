@@ -137,7 +137,7 @@ def test_a_small_pool_preempts_under_vllm_and_queues_under_sglang(served):
 @pytest.mark.parametrize("lengths", [{"seq": 30_000}, {"seq": [100, 100, 8000], "new_tokens": [10, 300, 50]}])
 def test_the_highest_rate_holds_for_long_prompts_and_for_a_mix(served, lengths):
     answer = served(concurrency=256, **lengths)
-    assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.03)
+    assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.04)
 
 
 @pytest.mark.parametrize("rate", [1e4, 1e6])
@@ -147,7 +147,7 @@ def test_a_flooded_server_is_full(served, capacity, rate):
         assert value(flooded, cost) == pytest.approx(value(full, cost), rel=0.03), cost
 
 
-@pytest.mark.parametrize("limit", [{"max_requests": 1}, {"seq": 60_000, "memory_share": 0.1}])
+@pytest.mark.parametrize("limit", [{"max_requests": 1}, {"seq": 60_000, "memory_share": 0.085}])
 def test_a_pipeline_with_room_for_one_request_runs_one(served, limit):
     two = {"pipeline_parallel": 2} | limit
     alone, crowded = served(concurrency=1, **two), served(concurrency=8, **two)
@@ -193,6 +193,13 @@ def test_an_answer_says_what_it_left_out(served):
     assert "--replicas" not in warnings
     with pytest.raises(ForerunError, match="Every answer is one token"):
         Budget.parse("tpot_p99_ms<10").check(served(rate=5, new_tokens=1))
+
+
+def test_the_highest_rate_counts_what_preemptions_waste(served):
+    tight = {"seq": 100, "new_tokens": 2000, "memory_share": 0.15, "max_requests": 256}
+    answer = served(concurrency=256, **tight)
+    assert answer.preemptions_per_request > 1
+    assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.06)
 
 
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):

@@ -124,21 +124,28 @@ class Server:
         By Little's law, that is those in service over their time in service. Counting answers would depend on where
         in a wave of equally long requests the count began.
         """
+        per_s, preemptions_per_request = self._saturated(times, settling=2, counted=1)
+        if preemptions_per_request > 1:  # they gather the requests into waves, which take longer to settle
+            per_s, _ = self._saturated(times, settling=4, counted=6)
+        return per_s
+
+    def _saturated(self, times: IterationTimes, settling: int, counted: int) -> tuple[float, float]:
+        """The requests a second and the preemptions of each. The run's lengths are in fillings of the queue."""
         full = self.most_in_flight
-        first = 2 * full  # those before it still feel the burst of prompts at the start
-        last = first + full + self._affordable(_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
+        first = settling * full  # those before it still feel the burst of prompts at the start
+        last = first + counted * full + self._affordable(_SATURATING_MIXED if len(self.mix) > 1 else _SATURATING_ALIKE)
         count = last + 3 * full // 2
         requests = load.saturating(self.mix, full, count)
         # The front end holds a long prompt longer. They have to reach the engine together, or it sorts them by length.
         sent_s = [-times.front_end_s(prompt) for prompt in requests.prompt_tokens]
         run = simulate(requests._replace(arrival_s=sent_s), self.policy, times)
-        order = np.argsort(run.admitted_s, kind="stable")
-        start_s, end_s = run.admitted_s[order[first]], run.admitted_s.max()
+        preemptions = run.preemptions / count
+        start_s, end_s = run.admitted_s[first], run.admitted_s.max()
         if end_s == start_s:  # one iteration took them all
-            return float(self.queues * count / (run.finish_s.max() - run.admitted_s.min()))
+            return float(self.queues * count / (run.finish_s.max() - run.admitted_s.min())), preemptions
         served_s = (run.finish_s.clip(start_s, end_s) - run.admitted_s.clip(start_s, end_s)).sum()
-        service_s = (run.finish_s - run.admitted_s)[order[first:last]].mean()
-        return float(self.queues * served_s / (end_s - start_s) / service_s)
+        service_s = (run.finish_s - run.admitted_s)[first:last].mean()
+        return float(self.queues * served_s / (end_s - start_s) / service_s), preemptions
 
     def requests(self, settings: Settings, capacity_per_s: float = math.inf) -> list[load.Requests]:
         """Return the requests of each queue that has to be run."""

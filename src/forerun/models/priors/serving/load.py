@@ -43,8 +43,10 @@ def steady_requests(count: int) -> slice:
 def saturating(mix: Mix, running: int, count: int) -> Requests:
     """Return requests that all wait from the start. The first are part of the way through, as in a busy server."""
     prompt_tokens, new_tokens = _drawn(mix, count)
-    for place in range(running):
-        done = new_tokens[place] * (running - 1 - place) // running
+    # Evenly spaced, their prompts would never meet in an iteration, and the server would seem a few percent quicker.
+    generator = random.Random(_SEED)
+    for place, share in enumerate(sorted((generator.random() for _ in range(running)), reverse=True)):
+        done = int(new_tokens[place] * share)
         prompt_tokens[place] += done
         new_tokens[place] -= done
     return Requests([0.0] * count, prompt_tokens, new_tokens)
