@@ -152,7 +152,8 @@ def test_a_pipeline_with_room_for_one_request_runs_one(served, limit):
     two = {"pipeline_parallel": 2} | limit
     alone, crowded = served(concurrency=1, **two), served(concurrency=8, **two)
     assert crowded.engine.pool_requests == 1 or "max_requests" in limit
-    assert value(crowded, "max_rate_per_s") == pytest.approx(1000 / value(alone, "latency_ms"), rel=0.05)
+    # A lone client also waits for the front end.
+    assert 1 < value(crowded, "max_rate_per_s") * value(alone, "latency_ms") / 1000 < 1.1
     assert crowded.split["idle"] == pytest.approx(0.5, abs=0.02)
 
 
