@@ -134,6 +134,75 @@ def test_a_small_pool_preempts_under_vllm_and_queues_under_sglang(served):
     assert served(**tight, stack="sglang").preemptions_per_request == 0
 
 
+@pytest.mark.parametrize("lengths", [{"seq": 30_000}, {"seq": [100, 100, 8000], "new_tokens": [10, 300, 50]}])
+def test_the_highest_rate_holds_for_long_prompts_and_for_a_mix(served, lengths):
+    answer = served(concurrency=256, **lengths)
+    assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.04)
+
+
+@pytest.mark.parametrize("rate", [1e4, 1e6])
+def test_a_flooded_server_is_full(served, capacity, rate):
+    flooded, full = served(rate=rate), served(rate=1.5 * capacity.value)
+    for cost in ("kv_cache_use", "power_w", "tpot_ms"):
+        assert value(flooded, cost) == pytest.approx(value(full, cost), rel=0.03), cost
+
+
+@pytest.mark.parametrize("limit", [{"max_requests": 1}, {"seq": 60_000, "memory_share": 0.085}])
+def test_a_pipeline_with_room_for_one_request_runs_one(served, limit):
+    two = {"pipeline_parallel": 2} | limit
+    alone, crowded = served(concurrency=1, **two), served(concurrency=8, **two)
+    assert crowded.engine.pool_requests == 1 or "max_requests" in limit
+    # A lone client also waits for the front end.
+    assert 1 < value(crowded, "max_rate_per_s") * value(alone, "latency_ms") / 1000 < 1.1
+    assert crowded.split["idle"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_queues_without_a_request_are_idle_and_hold_no_cache(served):
+    one, spare = served(concurrency=1), served(concurrency=1, replicas=4)
+    assert value(spare, "kv_cache_use") == pytest.approx(value(one, "kv_cache_use") / 4)
+    assert 1 - spare.split["idle"] == pytest.approx((1 - one.split["idle"]) / 4)
+    staged = served(concurrency=1, pipeline_parallel=2)
+    assert value(staged, "kv_cache_use") == pytest.approx(1100 / staged.engine.pool_tokens, rel=0.05)
+    assert staged.memory.split_bytes["kv_cache"] == pytest.approx(one.memory.split_bytes["kv_cache"] / 2, rel=0.05)
+
+
+@pytest.mark.parametrize("limit", [{"max_batch_tokens": 128}, {"seq": 30_000, "memory_share": 0.125}])
+def test_no_more_are_said_to_run_at_once_than_do(served, limit):
+    answer = served(concurrency=64, **limit)
+    decoding = value(answer, "max_rate_per_s") * 99 * value(answer, "tpot_ms") / 1000
+    assert decoding * 0.9 < answer.most_in_flight <= min(answer.engine.pool_requests, decoding + 3)
+
+
+def test_prompts_of_very_many_chunks_are_drawn_less_often_or_refused(served):
+    tiny = {"max_requests": 1, "max_batch_tokens": 1, "new_tokens": 2}
+    answer = served(rate=1e-4, seq=300, **tiny)
+    assert value(answer, "max_rate_per_s") == pytest.approx(1000 / value(answer, "latency_p50_ms"), rel=0.02)
+    with pytest.raises(ForerunError, match="read in 60,000 iterations"):
+        served(rate=1, seq=60_000, **tiny)
+
+
+def test_a_few_clients_send_the_whole_mix(served):
+    answer = served(concurrency=1, seq=100, new_tokens=[10, 10, 3000])
+    assert answer.throughput["tokens_per_s"] == pytest.approx(1000 / value(answer, "tpot_ms"), rel=0.03)
+    assert any("send about 12 requests each" in each for each in answer.assumptions)
+
+
+def test_an_answer_says_what_it_left_out(served):
+    assert any("so 64 of the 100 shared tokens count" in each for each in served(rate=1, shared_prefix=100).assumptions)
+    warnings = " ".join(served(rate=100, memory_share=0.05).warnings)
+    assert "room for the longest request" in warnings
+    assert "--replicas" not in warnings
+    with pytest.raises(ForerunError, match="Every answer is one token"):
+        Budget.parse("tpot_p99_ms<10").check(served(rate=5, new_tokens=1))
+
+
+def test_the_highest_rate_counts_what_preemptions_waste(served):
+    tight = {"seq": 100, "new_tokens": 2000, "memory_share": 0.15, "max_requests": 256}
+    answer = served(concurrency=256, **tight)
+    assert answer.preemptions_per_request > 1
+    assert value(answer, "max_rate_per_s") == pytest.approx(answer.throughput["requests_per_s"], rel=0.06)
+
+
 def test_a_list_of_lengths_is_a_mix_and_no_batch(served):
     mixed = served(rate=0.01, seq=[100, 100, 100, 20_000])
     assert value(mixed, "ttft_p50_ms") < 40 < 200 < value(mixed, "ttft_p90_ms")
@@ -205,6 +274,14 @@ def test_a_comparison_does_not_rank_an_overloaded_card(model):
     assert "overloaded" in str(found)
     best = found.rows[0]
     assert best.measures["energy"].value == pytest.approx(value(best.prediction, "power_w") / 1500)
+
+
+def test_calibration_refuses_an_overloaded_result(model, tmp_path):
+    table = tmp_path / "results.csv"
+    table.write_text(f"model,rate,ttft_ms,tpot_ms\n{model},5,30,4.5\n{model},10,32,5\n{model},200,9000,11\n")
+    settings = {"mode": "generate", "stack": "vllm", "max_requests": 64, **LENGTHS}
+    with pytest.raises(ForerunError, match="at 200 requests a second is of an overloaded server"):
+        Calibrator("h100", None, None, settings, silent).from_table(table, tmp_path / "mine")
 
 
 def test_calibration_learns_a_slower_server_and_narrows_its_interval(model, served, tmp_path):

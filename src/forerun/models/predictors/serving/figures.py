@@ -38,7 +38,10 @@ class Window(NamedTuple):
         if not is_steady:
             return cls(run, slice(count), float(run.arrival_s[0]), float(run.finish_s.max()))
         steady = steady_requests(count)
-        return cls(run, steady, float(run.arrival_s[steady.start]), float(run.arrival_s[steady.stop]))
+        start_s, end_s = run.arrival_s[steady.start], run.arrival_s[steady.stop]
+        if run.admitted_s[steady.stop] - end_s > end_s - start_s:  # far overloaded: they came before the server filled
+            start_s, end_s = run.admitted_s[steady.start], run.first_token_s[steady.start : steady.stop].max()
+        return cls(run, steady, float(start_s), float(end_s))
 
     @property
     def span_s(self) -> float:
@@ -101,8 +104,13 @@ class Outcome(NamedTuple):
         return cls(windows, waits_ms, server.queues, server.queues)
 
     @property
+    def requests(self) -> float:
+        """Those that count, in all queues."""
+        return self.copies * len(self.waits_ms[LATENCY])
+
+    @property
     def requests_per_s(self) -> float:
-        return self.copies * len(self.waits_ms[LATENCY]) / self.windows[0].span_s
+        return self.requests / self.windows[0].span_s
 
     @property
     def in_flight(self) -> float:
@@ -111,8 +119,8 @@ class Outcome(NamedTuple):
 
     @property
     def cache_bytes(self) -> float:
-        """What a queue's requests hold of its pool, on average."""
-        return float(np.mean([each.time_mean(each.run.stretches["cache_bytes"]) for each in self.windows]))
+        """What the requests hold of all queues' pools, on average."""
+        return self.copies * sum(each.time_mean(each.run.stretches["cache_bytes"]) for each in self.windows)
 
     @property
     def peak_cache_bytes(self) -> float:
@@ -123,12 +131,12 @@ class Outcome(NamedTuple):
         runs = [window.run for window in self.windows]
         return sum(run.preemptions for run in runs) / sum(len(run.arrival_s) for run in runs)
 
-    def split(self, times: IterationTimes) -> dict[str, float]:
+    def split(self, times: IterationTimes, working_share: float) -> dict[str, float]:
         """Return the share of the time that a GPU spends on each kind of work, and idle."""
         by_part = np.mean(
             [times.by_part(each.run.stretches) @ each.stretch_shares() / each.span_s for each in self.windows], axis=0
         )
-        shares = {kind: float(by_part[list(parts)].sum()) for kind, parts in _KINDS_OF_WORK.items()}
+        shares = {kind: working_share * float(by_part[list(parts)].sum()) for kind, parts in _KINDS_OF_WORK.items()}
         return shares | {"idle": max(0.0, 1 - sum(shares.values()))}
 
 

@@ -29,6 +29,10 @@ from forerun.workloads.core.settings import Settings
 _LARGEST_WEIGHT = 10
 _CURVE_SHARES = (0.03, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.87, 0.93, 0.98)  # of the highest rate
 _CURVE_POINTS = 10
+_WITHOUT_ROOM = (
+    "The waits and the highest rate are those of a pool with room for the longest request. With more room they "
+    "would be far better, so do not plan on them."
+)
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,13 @@ class ServingPredictor:
         likeliest = outcomes[0]
         costs = dict(point.waits)
         costs[IN_FLIGHT] = _between([each.in_flight for each in outcomes], width.basis)
-        costs[CACHE_USE] = _between([each.cache_bytes / server.policy.pool_bytes for each in outcomes], width.basis)
+        pools_bytes = server.queues * server.policy.pool_bytes
+        costs[CACHE_USE] = _between([each.cache_bytes / pools_bytes for each in outcomes], width.basis)
         costs[CAPACITY] = capacity
         rates = _rates(server, settings, outcomes, capacity)
         typical = typical_iterations(self.kernels, server.captured, likeliest.windows)
-        if power := mean_power(self.kernels, typical, likeliest.used_queues / server.queues):
+        working_share, gpu_share = server.working_share(likeliest.used_queues), server.gpu_share(likeliest.used_queues)
+        if power := mean_power(self.kernels, typical, working_share):
             costs |= {ENERGY: _energy(power, rates["requests_per_s"], server.device_count), POWER: power}
 
         load = UnderLoad(
@@ -83,15 +89,17 @@ class ServingPredictor:
             point=point,
             lengths=server.mix,
             is_drifting=server.is_drifting,
-            most_in_flight=server.queues * server.most_in_flight,
+            requests_per_client=round(likeliest.requests / settings.concurrency) if settings.concurrency else 0,
+            most_in_flight=server.most_running,
             rates=rates,
-            peak_cache_bytes=round(likeliest.peak_cache_bytes * server.gpu_share + server.prefix_bytes),
+            peak_cache_bytes=round(likeliest.peak_cache_bytes * gpu_share + server.prefix_bytes),
             preemptions_per_request=likeliest.preemptions_per_request,
             time_shares=_time_shares(typical),
-            split=likeliest.split(times[0]),
+            split=likeliest.split(times[0], working_share),
             curve=lambda: [point_at(each)[0] for each in _other_loads(server, settings, capacity)],
         )
-        warnings = [*_load_warnings(settings, capacity, point), *(settings.trace.notes if settings.trace else ())]
+        of_load = _load_warnings(settings, capacity, point) if engine.holds() else [_WITHOUT_ROOM]
+        warnings = [*of_load, *(settings.trace.notes if settings.trace else ())]
         if width.reasons:
             warnings.append(f"The server's times are extrapolated: {'; '.join(width.reasons)}.")
         assumptions = list(typical[0].estimate.assumptions)
@@ -177,7 +185,7 @@ def _other_loads(server: Server, settings: Settings, capacity: Cost) -> Iterator
     """From a light load to a full one, of the question's kind. A trace's lengths are sent at each rate."""
     if not settings.concurrency:
         return (replace(settings, rate=share * capacity.value, trace=None) for share in _CURVE_SHARES)
-    most = max(settings.concurrency, 1.5 * server.queues * server.most_in_flight)
+    most = max(settings.concurrency, 2, 1.5 * server.most_running)
     counts = sorted({round(most ** (place / (_CURVE_POINTS - 1))) for place in range(_CURVE_POINTS)})
     return (replace(settings, concurrency=count) for count in counts)
 
@@ -188,7 +196,7 @@ def _load_warnings(settings: Settings, capacity: Cost, point: LoadPoint) -> Iter
     if settings.rate and settings.rate > capacity.value:
         yield (
             f"The server is overloaded: it holds {held}, and gets {settings.rate:g}. Its queue grows without end, so "
-            "the waits are only those of the first few thousand requests. Lower --rate, or add --replicas."
+            "the waits are only those of the first requests. Lower --rate, or add --replicas."
         )
     elif settings.rate and settings.rate > capacity.low:
         yield f"The server may be overloaded: it holds {held}. If it is, the waits grow past their intervals."

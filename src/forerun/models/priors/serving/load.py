@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -41,16 +40,16 @@ def steady_requests(count: int) -> slice:
     return slice(round(0.25 * count), round(0.85 * count))
 
 
-def saturating(mix: Mix, running: int, count: int, front_end_s: Callable[[int], float]) -> Requests:
+def saturating(mix: Mix, running: int, count: int) -> Requests:
     """Return requests that all wait from the start. The first are part of the way through, as in a busy server."""
     prompt_tokens, new_tokens = _drawn(mix, count)
+    # Evenly spaced, their prompts would never meet in an iteration, and the server would seem a few percent quicker.
     generator = random.Random(_SEED)
     for place, share in enumerate(sorted((generator.random() for _ in range(running)), reverse=True)):
-        done = int(share * new_tokens[place])
+        done = int(new_tokens[place] * share)
         prompt_tokens[place] += done
         new_tokens[place] -= done
-    # The engine sees them all at 0 s, so it takes them in this order whatever their lengths.
-    return Requests([-front_end_s(tokens) for tokens in prompt_tokens], prompt_tokens, new_tokens)
+    return Requests([0.0] * count, prompt_tokens, new_tokens)
 
 
 def from_clients(mix: Mix, clients: int, count: int) -> Requests:
