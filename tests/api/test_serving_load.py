@@ -303,3 +303,12 @@ def test_calibration_learns_a_slower_server_and_narrows_its_interval(model, serv
     assert after.high / after.low < before.high / before.low
     elsewhere = {"concurrency": 16, "device": "h200"}
     assert served(**elsewhere, predictor=out).costs["tpot_ms"] == served(**elsewhere).costs["tpot_ms"]
+
+
+def test_a_saved_graph_does_not_drop_a_load_silently(model, tmp_path):
+    with pytest.raises(ForerunError, match="A graph does not record --rate"):
+        forerun.capture(model, out=tmp_path / "net", mode="generate", rate=3)
+
+
+def test_tensorrt_llm_goes_by_its_full_name_too(served):
+    assert served(rate=1, stack="TensorRT-LLM").engine.command.startswith("trtllm-serve")

@@ -13,12 +13,12 @@ from forerun.workloads.cache import Lookup
 from forerun.workloads.captured_model import CapturedModel
 from forerun.workloads.core.dispatch import DispatchConfig
 from forerun.workloads.core.graph import SUFFIX, Graph
-from forerun.workloads.core.settings import Settings, flag_name
+from forerun.workloads.core.settings import LOADS, Settings, flag_name
 from forerun.workloads.frontends import Source
 from forerun.workloads.frontends.saved import SavedGraphSource, with_origin
 
 USUAL_DEVICE = "a100-sxm-80gb"
-_APPLIED_LATER = ("clock_mhz", "cudnn_benchmark", "host_cpu")
+_APPLIED_LATER = ("clock_mhz", "cudnn_benchmark", "host_cpu", *LOADS)
 
 
 @dataclass(frozen=True, repr=False)

@@ -26,7 +26,7 @@ def goes_with(stack: str, runtime: str) -> bool:
 
 def parse_stack(value: Any) -> str:
     """Return the one spelling of a stack that a user named. A bare version is one of torch."""
-    text = str(value).strip().lower()
+    text = re.sub(r"^(tensorrt|trt)[-_ ]?llm", "trtllm", str(value).strip().lower())
     if match := re.fullmatch(
         rf"({'|'.join(EXPORT_TOOLS)})[-_ ]*(\d{{1,2}}(?:\.\d{{1,3}})?)(?:\.\d{{1,3}}){{0,2}}", text
     ):
