@@ -24,8 +24,6 @@ _LOWEST_CLOCK_MHZ = 100  # as in a device file
 _LONGEST_NAME = 200
 _MAX_LARGE_COUNT = 10**15  # a thousand trillion tokens, which JSON's numbers still hold exactly
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_LEAST_GB_S, _MOST_GB_S = 0.001, 100_000
-_LEAST_PER_S, _MOST_PER_S = 1e-6, 1_000_000
 
 
 class ValueType(ABC):
@@ -150,42 +148,39 @@ class LargeCount(ValueType):
         return {"type": ["integer", "string"]}
 
 
-class Bandwidth(ValueType):
+class _BoundedNumber(ValueType):
+    """A number from `least` to `most`. A refusal ends with `remedy`."""
+
+    cell_type = float
+    flag_type = float
+    least: float
+    most: float
+    remedy: str
+
+    def parse(self, flag: str, value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not is_number or not self.least <= float(value) <= self.most:
+            raise ForerunError(f"{flag} is {value!r:.60}. {self.remedy}")
+        return float(value)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "number", "minimum": self.least, "maximum": self.most}
+
+
+class Bandwidth(_BoundedNumber):
     """A link's rate, in GB/s."""
 
-    cell_type = float
-    flag_type = float
     metavar = "X"
-
-    def parse(self, flag: str, value: Any) -> float:
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not is_number or not _LEAST_GB_S <= float(value) <= _MOST_GB_S:
-            raise ForerunError(
-                f"{flag} is {value!r:.60}. Give GB/s from {_LEAST_GB_S} to {_MOST_GB_S:,}: 400 Gbit/s is 50."
-            )
-        return float(value)
-
-    def json_schema(self) -> dict[str, Any]:
-        return {"type": "number", "minimum": _LEAST_GB_S, "maximum": _MOST_GB_S}
+    least, most = 0.001, 100_000
+    remedy = f"Give GB/s from {least} to {most:,}: 400 Gbit/s is 50."
 
 
-class Rate(ValueType):
+class Rate(_BoundedNumber):
     """Requests a second."""
 
-    cell_type = float
-    flag_type = float
     metavar = "R"
-
-    def parse(self, flag: str, value: Any) -> float:
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not is_number or not _LEAST_PER_S <= float(value) <= _MOST_PER_S:
-            raise ForerunError(
-                f"{flag} is {value!r:.60}. Give requests a second from {_LEAST_PER_S:f} to {_MOST_PER_S:,}, like 2.5."
-            )
-        return float(value)
-
-    def json_schema(self) -> dict[str, Any]:
-        return {"type": "number", "minimum": _LEAST_PER_S, "maximum": _MOST_PER_S}
+    least, most = 1e-6, 1_000_000
+    remedy = f"Give requests a second from {least:f} to {most:,}, like 2.5."
 
 
 class Trace(ValueType):

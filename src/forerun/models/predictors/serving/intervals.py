@@ -12,6 +12,7 @@ from forerun.models.predictors.serving.terms import Term, has_experts
 from forerun.models.priors.engines import Engine
 from forerun.models.priors.serving.iteration_times import Floats
 from forerun.models.priors.serving.parts import Part
+from forerun.workloads.core.layout import USUAL_DEVICES_PER_NODE
 
 DENSE, EXPERTS = "dense", "experts"
 CALIBRATED = "calibrated"  # in place of a regime's precision, if its errors are of a user's own results
@@ -24,7 +25,6 @@ _PIPELINE = 1.3
 _MANY_MACHINES = 1.6
 _OVER_PCIE = 1.4
 _FRONT_END = 2.5  # either way
-_GPUS_IN_A_MACHINE = 8
 # On the slow end of a percentile. A real server also stalls now and then, to compile or to collect garbage.
 TAIL_FACTORS = {50: 1.0, 90: 1.1, 99: 1.3}
 
@@ -74,7 +74,7 @@ def _widenings(card: Card, engine: Engine, terms: Sequence[Term]) -> Iterator[Wi
     if generation.pipeline_stages > 1:
         yield Widening(math.log(_PIPELINE), "no measured server had a pipeline")
     together = generation.device_count // generation.pipeline_stages
-    if together > _GPUS_IN_A_MACHINE:
+    if together > USUAL_DEVICES_PER_NODE:
         yield Widening(math.log(_MANY_MACHINES), "a network between machines is not modelled")
     elif together > 1 and not device.link_gb_s:
         yield Widening(math.log(_OVER_PCIE), "no measured server's GPUs were linked by PCIe")
